@@ -1,0 +1,1 @@
+"""Turns evidence into a verdict, as pure functions of files."""

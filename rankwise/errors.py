@@ -1,0 +1,29 @@
+"""The two errors that rankwise raises on purpose."""
+
+from collections.abc import Iterable, Sequence
+
+
+class Refused(Exception):
+    """Bad input, found before anything was started. The message names the value and the next step."""
+
+
+class Diagnosed(Exception):
+    """A failure whose cause is known where it is raised. If it ends a rank, the verdict takes its word.
+
+    `kind` is a verdict kind, or "echo" on a rank that only stops because another rank failed.
+    """
+
+    def __init__(self, kind: str, summary: str, evidence: Sequence[str] = ()) -> None:
+        super().__init__(summary)
+        self.kind = kind
+        self.evidence = list(evidence)
+
+
+def nearest(value: str, choices: Iterable[str]) -> str:
+    """The sentence that follows a bad value: its closest matches, or else all the choices."""
+    import difflib
+
+    options = sorted(choices)
+    if close := difflib.get_close_matches(value, options, n=3, cutoff=0.7):
+        return f"Did you mean {' or '.join(close)}?"
+    return f"The choices are: {', '.join(options)}." if options else "There are no choices."

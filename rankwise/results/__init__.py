@@ -1,0 +1,1 @@
+"""The run directory: every path and file format has its one owner here."""

@@ -1,0 +1,109 @@
+"""How files in a run directory are written and read, given that any writer may be killed at any moment."""
+
+import dataclasses
+import json
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rankwise import schema
+from rankwise.errors import Refused
+
+T = TypeVar("T")
+
+FORMAT = 1
+PARTIAL = ".partial"
+
+
+class NewerFormat(Refused):
+    """A file was written by a later release."""
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a mix."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}{PARTIAL}")
+    try:
+        with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_json(path: Path, record: Any) -> None:
+    """Write a dataclass, or plain data."""
+    write_atomically(path, json.dumps(record, indent=1, default=dataclasses.asdict).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    """The file's content, or None if it is absent or damaged: a verdict works from whatever survived."""
+    try:
+        data = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+    if isinstance(data, dict) and isinstance(data.get("format"), int) and data["format"] > FORMAT:
+        raise NewerFormat(f"{path} has format {data['format']}, and this rankwise reads up to {FORMAT}. Upgrade it.")
+    return data
+
+
+def read_record(path: Path, cls: type[T]) -> T | None:
+    """Like `read_json`, as a dataclass."""
+    data = read_json(path)
+    try:
+        return None if data is None else schema.load(cls, data, ignore_unknown=True)
+    except Refused:
+        return None
+
+
+def append_line(path: Path, record: dict[str, Any]) -> None:
+    """Add one object to a .jsonl file."""
+    with path.open("ab") as file:
+        file.write(json.dumps(record).encode() + b"\n")
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """The objects of a .jsonl file, less any that were half written."""
+    try:
+        file = path.open("rb")
+    except OSError:
+        return
+    with file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict):
+                yield record
+
+
+def read_tail(path: Path, size: int = 64 << 10) -> str:
+    """The last `size` bytes of a log as text, or "" if there is none."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - size))
+            return file.read(size).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+class Tail:
+    """Reads what a growing file has gained since the last call."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+
+    def read(self, size: int = 1 << 20) -> bytes:
+        try:
+            # Opening it afresh is what makes NFS show another host's writes.
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read(size)
+        except OSError:
+            return b""
+        self._offset += len(data)
+        return data

@@ -1,0 +1,35 @@
+"""verdict.json: what ended a job, and whose doing it was."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from rankwise.results.files import FORMAT
+
+Kind = Literal[
+    "none",
+    "python_exception", "missing_file", "import_error", "native_crash", "nonfinite", "exit_code", "early_exit",
+    "hang", "collective_mismatch",
+    "gpu_oom", "host_oom", "shm_exhausted", "disk_full", "staging",
+    "cuda_illegal_access", "cuda_assert", "gpu_hardware", "gpu_binding",
+    "network", "port_in_use", "node_failure", "time_limit", "preempted", "cancelled", "killed",
+    "unknown",
+]  # fmt: skip
+
+
+@dataclass(kw_only=True)
+class Verdict:
+    format: int = FORMAT
+    kind: Kind
+    ranks: list[int] = field(default_factory=list)
+    """Culprits only, never bystanders. Empty when the evidence names none; so is `hosts`."""
+    hosts: list[str] = field(default_factory=list)
+    summary: str
+    """One line: the culprit's own message."""
+    evidence: list[str] = field(default_factory=list)
+    """The culprit's message, then its stack, one frame a string, the user's own frames first."""
+    notes: list[str] = field(default_factory=list)
+    """One sentence each: the echoes, a pattern, a caveat."""
+    next_step: str = ""
+    place: str = ""
+    """The innermost frame of the user's own code, by which a repeat of the same error is recognised."""
+    elapsed_s: float | None = None

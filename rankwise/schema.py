@@ -1,0 +1,90 @@
+"""Turns plain data (a config, a JSON record) into typed dataclasses, naming the key of whatever does not fit."""
+
+import dataclasses
+import functools
+import types
+import typing
+from typing import Any, Literal, TypeVar
+
+from rankwise.errors import Refused, nearest
+
+T = TypeVar("T")
+
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    list: "a list such as [a,b]",
+    dict: "a mapping such as {a:b}",
+}
+
+
+def load(cls: type[T], data: Any, key: str = "", *, ignore_unknown: bool = False) -> T:
+    """Build `cls` from `data`, found at `key`. Stored records pass `ignore_unknown`: later releases add fields."""
+    return typing.cast(T, _convert(cls, data, key, ignore_unknown))
+
+
+@functools.cache
+def _hints(cls: Any) -> dict[str, Any]:
+    return typing.get_type_hints(cls)
+
+
+def _convert(hint: Any, value: Any, key: str, lenient: bool) -> Any:
+    if hint is Any or type(value) is hint:
+        return value
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (types.UnionType, typing.Union):
+        return _convert_union(args, value, key, lenient)
+    if origin is Literal:
+        if value in args:
+            return value
+        raise Refused(f"{key} cannot be {value!r}. {nearest(str(value), map(str, args))}")
+    if dataclasses.is_dataclass(hint) and isinstance(value, dict):
+        return _convert_dataclass(hint, value, key, lenient)
+    if origin is list and isinstance(value, list):
+        return [_convert(args[0], item, f"{key}[{i}]", lenient) for i, item in enumerate(value)]
+    if origin is dict and isinstance(value, dict):
+        return {str(name): _convert(args[1], item, f"{key}.{name}", lenient) for name, item in value.items()}
+    # YAML and the command line guess types: 1e3 may be a count, and 2024 a partition's name.
+    if hint is float and type(value) is int:
+        return float(value)
+    if hint is int and type(value) is float and value.is_integer():
+        return int(value)
+    if hint is str and type(value) in (int, float):
+        return str(value)
+    shown = "null" if value is None else repr(value)
+    raise Refused(f"{key or 'the top level'} must be {_WORDS.get(origin, _WORDS[dict])}, not {shown}.")
+
+
+def _convert_union(options: tuple[Any, ...], value: Any, key: str, lenient: bool) -> Any:
+    if type(value) in options:
+        return value
+    errors = []
+    for option in options:
+        try:
+            return _convert(option, value, key, lenient)
+        except Refused as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _convert_dataclass(cls: Any, data: dict[str, Any], key: str, lenient: bool) -> Any:
+    hints, prefix = _hints(cls), f"{key}." if key else ""
+    values = {}
+    for name, value in data.items():
+        if name in hints:
+            values[name] = _convert(hints[name], value, prefix + name, lenient)
+        elif not lenient:
+            raise Refused(f"There is no key {prefix}{name}. {nearest(f'{prefix}{name}', (prefix + n for n in hints))}")
+    for field in dataclasses.fields(cls):
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise Refused(f"{prefix}{field.name} is required.")
+    return cls(**values)
+
+
+def require_at_least(minimum: float, section: str, **values: float | None) -> None:
+    """Refuse the first of `values` that is below `minimum`. None means unset, and passes."""
+    for name, value in values.items():
+        if value is not None and not value >= minimum:
+            raise Refused(f"{section}.{name} must be at least {minimum:g}, not {value:g}.")

@@ -1,0 +1,47 @@
+"""What code inside a rank knows of its supervisor. Without one (plain torchrun, say) each call does nothing."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from typing import TYPE_CHECKING, Any
+
+from rankwise.results.layout import RankDir, RunDir
+
+if TYPE_CHECKING:
+    from rankwise.supervisor.client import RemoteFiles
+
+channel: socket.socket | None = None
+"""The bootstrap's end of the socket pair."""
+step: int | None = None
+"""The last step that the program finished. Once it is set, only a change in it counts as progress."""
+_sending = threading.Lock()
+
+
+def send(event: str, **fields: Any) -> None:
+    """Tell the supervisor. A program may send "listening" (it has a stop flag) and "interrupted" (it obeyed it)."""
+    if channel is not None:
+        with _sending, contextlib.suppress(OSError):
+            channel.sendall(json.dumps({"event": event, **fields}).encode() + b"\n")
+
+
+def run_dir() -> RunDir | None:
+    """The run directory where this node shares it, and otherwise its node-local stand-in."""
+    path = os.environ.get("RANKWISE_RUN_DIR")
+    return RunDir(path) if path else None
+
+
+def rank_dir() -> RankDir | None:
+    run = run_dir()
+    return run.attempt(int(os.environ["RANKWISE_ATTEMPT"])).rank(int(os.environ["RANK"])) if run else None
+
+
+def remote_files() -> "RemoteFiles | None":
+    """The way to the real run directory, if `run_dir()` is only a stand-in on this node."""
+    ticket, run = os.environ.get("RANKWISE_REMOTE"), run_dir()
+    if not ticket or run is None:
+        return None
+    from rankwise.supervisor.client import HubClient, RemoteFiles, Ticket
+
+    return RemoteFiles(HubClient(Ticket.decode(ticket)), run.path)
