@@ -1,0 +1,67 @@
+"""Reads stacks from text, and tells the user's own frames from those of libraries."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from rankwise.results.frame import Frame
+
+TRACEBACK_HEADER = "Traceback (most recent call last)"
+
+# A traceback has a comma before "in", and faulthandler has none.
+_FRAME = re.compile(r'File "([^"\n]+)", line (\d{1,9}),? in (<[^>\n]+>|[\w.]+)|File "([^"\n]+)", line (\d{1,9})')
+_THREAD = re.compile(r"(Current thread|Thread|Stack)\b[^\n]*\(most recent call first\)")
+_LIBRARY_ROOT = re.compile(r".*(?:^|/)(?:(?:site|dist)-packages|lib(?:64)?/(?:python|pypy)\d+\.\d+t?)/")
+_SUPERVISOR = re.compile(r"(?:^|/)(rankwise/supervisor/.*)")
+
+
+def find_frames(text: str) -> list[Frame]:
+    """Every Python frame in `text`, in the order printed."""
+    return [
+        Frame(file or bare_file, int(line or bare_line), function or "<module>")
+        for file, line, function, bare_file, bare_line in _FRAME.findall(text)
+    ]
+
+
+def parse_traceback(text: str) -> list[Frame]:
+    """The frames of the last traceback in `text`."""
+    return find_frames(text.rpartition(TRACEBACK_HEADER)[2])[::-1]
+
+
+def parse_fault(text: str) -> list[Frame]:
+    """The current thread in faulthandler's last dump. If a native thread crashed there is none: then the main one."""
+    parts = _THREAD.split(text.rpartition("Fatal Python error")[2])
+    threads = [
+        (title, body.lstrip(":\r\n").split("\n\n")[0]) for title, body in zip(parts[1::2], parts[2::2], strict=True)
+    ]
+    bodies = [body for title, body in threads if title != "Thread"] or [body for _, body in threads]
+    return find_frames(bodies[-1].partition(TRACEBACK_HEADER)[0]) if bodies else []
+
+
+def is_users(frame: Frame) -> bool:
+    if frame.native or frame.file.startswith("<frozen "):
+        return False
+    return not (_LIBRARY_ROOT.match(frame.file) or _SUPERVISOR.search(frame.file))
+
+
+def describe(frames: Sequence[Frame], limit: int = 10, root: str = "") -> list[str]:
+    """At most `limit` lines: the user's own frames, then the innermost of the libraries they called."""
+    frames = [frame for frame, _ in groupby(frames)]  # Recursion would fill every line with one frame.
+    users = [frame for frame in frames if is_users(frame)]
+    # Library frames outside the user's code only say how it was started.
+    called = frames[: frames.index(users[0])] if users else frames
+    called = [frame for frame in called if not _SUPERVISOR.search(frame.file)]
+    users = users[: limit - min(len(called), limit // 3)]
+    return [_shorten(frame, root) for frame in (*users, *called)][:limit]
+
+
+def place(frames: Sequence[Frame], root: str = "") -> str:
+    """The innermost frame of the user's own code, or else the innermost frame."""
+    return _shorten(next(filter(is_users, frames), frames[0]), root) if frames else ""
+
+
+def _shorten(frame: Frame, root: str) -> str:
+    if library := _LIBRARY_ROOT.match(frame.file):
+        return str(replace(frame, file=frame.file[library.end() :]))
+    return str(replace(frame, file=frame.file.removeprefix(root.rstrip("/") + "/")) if root else frame)

@@ -1,0 +1,30 @@
+"""Names ranks and hosts in a sentence, at a length that stays readable for thousands of them."""
+
+import re
+from collections.abc import Iterable
+
+_MOST_RUNS = 8
+_MOST_HOSTS = 4
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 5"."""
+    ordered = sorted(set(ranks))
+    if len(ordered) < 2:
+        return f"rank {ordered[0]}" if ordered else "no rank"
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    shown = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_MOST_RUNS])
+    more = sum(map(len, runs[_MOST_RUNS:]))
+    return f"ranks {shown} and {more} more" if more else f"ranks {shown}"
+
+
+def name_hosts(hosts: Iterable[str]) -> str:
+    """Such as "n2", "n2, n10" or "n1, n2, n3, n4 and 60 more"."""
+    ordered = sorted(set(hosts), key=lambda host: re.sub(r"\d+", lambda digits: digits[0].zfill(12), host))
+    shown, more = ", ".join(ordered[:_MOST_HOSTS]), len(ordered) - _MOST_HOSTS
+    return f"{shown} and {more} more" if more > 0 else shown or "no host"
