@@ -1,0 +1,1 @@
+"""Puts datasets on every node before the ranks start. Every supervisor imports this file, so it stays light."""
