@@ -1,0 +1,3 @@
+# fully_shard: each parameter is split over the ranks.
+name: fsdp
+activation_checkpointing: false

@@ -1,0 +1,1 @@
+"""The reference trainer. The submitter imports this file and `config`, so neither may import torch."""

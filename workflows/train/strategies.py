@@ -1,0 +1,72 @@
+"""Spreads a model over the ranks. FSDP is imported only when it is asked for: it is slow to import."""
+
+import collections
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from workflows.train.config import Strategy
+
+
+def distribute(model: nn.Module, strategy: Strategy, device: torch.device) -> nn.Module:
+    """Every rank must pass the same weights. The sharded strategies move them to the device a block at a time."""
+    blocks = _blocks(model)
+    if strategy.activation_checkpointing:
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
+
+        apply_activation_checkpointing(model, check_fn=lambda module: module in blocks)
+        blocks = _blocks(model)
+
+    if strategy.name == "ddp":
+        return DistributedDataParallel(
+            model.to(device), find_unused_parameters=strategy.find_unused_parameters, gradient_as_bucket_view=True
+        )
+    if strategy.name == "fsdp":
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # As any final Linear does.
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for module in [*blocks, model]:
+            fully_shard(module, mesh=mesh)
+        return model
+
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import CustomPolicy
+
+    warnings.filterwarnings("ignore", "FSDP is switching to use `NO_SHARD`|When using ``NO_SHARD``")  # With one rank.
+    policy = CustomPolicy(lambda module: module in blocks)
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, use_orig_params=True)
+
+
+def accumulating(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """For each pass of a step but the last. FSDP reduces after every pass, as holding whole gradients defeats it."""
+    return model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext()
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The units of sharding and of recomputation: the outermost composite modules in a ModuleList or a Sequential.
+
+    A block that shares a parameter with the rest of the model stays with the root, which FSDP requires.
+    """
+
+    def uses(module: nn.Module) -> collections.Counter[nn.Parameter]:
+        return collections.Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    def search(parent: nn.Module) -> Iterator[nn.Module]:
+        for child in parent.children():
+            listed = isinstance(parent, nn.ModuleList | nn.Sequential)
+            composite = any(True for _ in child.children()) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if not (listed and composite):
+                yield from search(child)
+            elif (own := uses(child)) and all(everywhere[parameter] == count for parameter, count in own.items()):
+                yield child
+
+    everywhere = uses(model)
+    return list(search(model))

@@ -1,0 +1,121 @@
+"""One rank's model, optimizer and data, and what it does with them: a training step and an evaluation."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from rankwise.training import randomness, ranks, tensors, timing
+from workflows.train import components, objective, strategies
+from workflows.train.batches import Batch, held_out_batches, training_batches
+from workflows.train.config import Settings
+from workflows.train.precision import Precision
+
+
+class Trainer:
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.device = settings, device
+        randomness.seed(settings.train.seed)  # Alike on all ranks, for the same split and the same first weights.
+        self.dataset, self.held_out = components.build_datasets(settings)
+        model = components.build_model(settings, self.dataset)
+        self.size = sum(parameter.numel() for parameter in model.parameters())
+        self.model = strategies.distribute(model, settings.strategy, device)
+        self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.parameters, settings.optim.lr, fused=True)
+        self.precision = Precision(settings.train.precision, device)
+        self.position = 0
+        """How many samples all ranks have trained on."""
+        self.metrics: dict[str, float] = {}
+        """The latest value of each."""
+        randomness.seed(settings.train.seed, dist.get_rank())
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the model and the optimizer. The schedule is a function of the step."""
+        return {"position": self.position, "metrics": self.metrics, "precision": self.precision.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position, self.metrics = state["position"], state["metrics"]
+        self.precision.load_state_dict(state["precision"])
+
+    def batches(self) -> contextlib.closing[Any]:
+        return contextlib.closing(training_batches(self.dataset, self.settings.train, self.position))
+
+    def step(self, number: int, batches: Iterator[Batch]) -> dict[str, float]:
+        train, optim = self.settings.train, self.settings.optim
+        own_loss = self._backpropagate(batches)
+        self.position += train.batch_size
+
+        gradients = tensors.gradients(self.parameters)
+        own_square = tensors.squared_norm(gradients)
+        with timing.phase("wait"):
+            loss, square = ranks.total([own_loss, own_square])
+        copies = dist.get_world_size() if self.settings.strategy.name == "ddp" else 1
+        norm = math.sqrt(square / copies) / self.precision.scale
+        metrics = {"loss": loss, "lr": optim.lr_at(number, train.steps)}
+
+        if math.isfinite(loss) and not math.isfinite(norm) and self.precision.back_off():
+            pass
+        else:
+            clip = min(1.0, optim.clip_norm / (norm + 1e-6)) if optim.clip_norm else 1.0
+            if (factor := clip / self.precision.scale) != 1 and gradients:
+                torch._foreach_mul_(gradients, factor)
+            self.optimizer.param_groups[0].update(lr=metrics["lr"], weight_decay=optim.weight_decay)
+            self.optimizer.step()
+            self.precision.count_good_step()
+            metrics["grad_norm"] = norm
+        self.optimizer.zero_grad()
+        self.metrics |= metrics
+        return metrics
+
+    def _backpropagate(self, batches: Iterator[Batch]) -> Tensor:
+        """Leave the scaled gradient of the global batch's mean loss, and return this rank's part of that loss."""
+        train, losses = self.settings.train, []
+        for part in range(1, train.accumulate + 1):
+            batch = next(batches)
+            with strategies.accumulating(self.model) if part < train.accumulate else contextlib.nullcontext():
+                predictions, targets = self._predict(batch)
+                loss = objective.summed_loss(predictions, targets) * (batch.counts / train.batch_size)
+                # Every strategy averages the ranks' gradients, and these need adding up.
+                (loss * (dist.get_world_size() * self.precision.scale)).backward()
+            losses.append(loss.detach())
+        return sum(losses[1:], losses[0])
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        inputs, targets = tree_map_only(Tensor, self._to_device, (batch.inputs, batch.targets))
+        with self.precision.autocast():
+            return objective.predictions_of(self.model(inputs)), targets
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        # NumPy's and Python's numbers arrive as doubles, which no model expects.
+        return tensor.to(self.device, torch.float32 if tensor.dtype == torch.float64 else None, non_blocking=True)
+
+    @torch.no_grad()
+    def evaluate(self) -> dict[str, float]:
+        """Loss and accuracy over the held-out set, each sample counted once."""
+        if self.held_out is None:
+            return {}
+        for buffer in self.model.buffers():  # Judge the running statistics that a checkpoint would hold.
+            dist.broadcast(buffer, 0)
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        sums, classifies = torch.zeros(3, dtype=torch.float64, device=self.device), False
+        for batch in held_out_batches(self.held_out, self.settings.train):
+            predictions, targets = self._predict(batch)
+            classifies = not targets.is_floating_point()
+            if batch.counts:
+                sums[0] += len(targets)
+                sums[1] += objective.summed_loss(predictions, targets)
+                sums[2] += objective.summed_accuracy(predictions, targets) if classifies else 0
+        for module, mode in modes:  # Not train(): the model may keep some of its layers frozen.
+            module.training = mode
+        samples, loss, correct = ranks.total(sums.unbind())
+        metrics = {"val_loss": loss / samples, "val_samples": round(samples)}
+        if classifies:
+            metrics["accuracy"] = correct / samples
+        self.metrics |= metrics
+        return metrics
