@@ -1,0 +1,105 @@
+"""The list of what a staged tree holds. It is only ever streamed, so memory does not grow with the file count."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from blake3 import blake3
+
+Kind = Literal["directory", "file", "symlink", "hardlink", "kept"]
+"""A "kept" item only travels: it is a file that the receiver holds already, in an older entry."""
+
+UNKNOWN_SIZE = -1
+_ITEMS_PER_LINE = 1000
+
+
+class Item(NamedTuple):
+    kind: Kind
+    path: str
+    mode: int = 0
+    size: int = 0
+    mtime: int = 0
+    """Whole seconds, which every file system can store. A later write shows as a different value."""
+    stamp: str = ""
+    """What the source said of the file when it was read. While that is the same, the file need not be read again."""
+    ref: str = ""
+    """A file's digest, or a link's target."""
+
+
+def digest_of(*values: object) -> str:
+    """A name for some JSON data."""
+    return blake3(json.dumps(values).encode()).hexdigest(16)
+
+
+def lines(items: Iterable[Item]) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while line := list(itertools.islice(remaining, _ITEMS_PER_LINE)):
+        yield line
+
+
+def read_manifest(path: Path) -> Iterator[Item]:
+    with path.open("rb") as file:
+        for line in file:
+            yield from map(Item._make, json.loads(line))
+
+
+def file_digest(path: Path | str) -> str:
+    hasher = blake3()
+    with open(path, "rb", buffering=0) as file:
+        while chunk := file.read(1 << 20):
+            hasher.update(chunk)
+    return hasher.hexdigest()
+
+
+class ManifestWriter:
+    """Writes a manifest, and derives from it the content key, which leaves out times and stamps."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("wb")
+        self._line: list[Item] = []
+        self._content = blake3()
+        self.files = 0
+        self.size = 0
+
+    def add(self, item: Item) -> None:
+        self._line.append(item)
+        if item.kind == "file":
+            self.files += 1
+            self.size += item.size
+        if len(self._line) == _ITEMS_PER_LINE:
+            self._flush()
+
+    def _flush(self) -> None:
+        self._file.write(json.dumps(self._line, separators=(",", ":")).encode() + b"\n")
+        self._content.update(json.dumps([(*item[:4], item.ref) for item in self._line]).encode())
+        self._line.clear()
+
+    def finish(self) -> str:
+        """Close the file and return the content key."""
+        self._flush()
+        self.close()
+        return self._content.hexdigest(16)
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Holdings:
+    """The files that the receivers hold already, looked up in the order in which a directory is walked.
+
+    It is a merge of two sorted lists. Out of order it misses matches, which costs a copy and nothing else.
+    """
+
+    def __init__(self, files: Iterable[Item] = ()) -> None:
+        self._files = iter(files)
+        self._head = next(self._files, None)
+
+    def find(self, path: str, mode: int, size: int) -> Item | None:
+        """The held file at `path`, if it is intact and may be the same. A hard link cannot differ in mode."""
+        while (head := self._head) and head.path.replace("/", "\0") <= path.replace("/", "\0"):
+            self._head = next(self._files, None)
+            if head.path == path:
+                return head if head.ref and (head.mode, head.size) == (mode, size) else None
+        return None

@@ -1,0 +1,21 @@
+import pytest
+from staging.simulated import Nodes
+
+from rankwise.staging import download, stream
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    (tmp_path / "nodes").mkdir()
+    return Nodes(tmp_path / "nodes")
+
+
+@pytest.fixture
+def every_batch_reports(monkeypatch):
+    """Lets a progress callback act in the middle of a small copy."""
+    monkeypatch.setattr(stream, "_REPORT_EVERY_S", 0)
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(download, "RETRY_AFTER_S", (0, 0, 0))
