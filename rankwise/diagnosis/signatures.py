@@ -55,7 +55,7 @@ def _options() -> Any:
     return options
 
 
-def _compile(pattern: str) -> Any:
+def compile_pattern(pattern: str) -> Any:
     return re2.compile(pattern.encode(), _options())
 
 
@@ -78,7 +78,7 @@ class Table:
         self._rows = [(p, signature) for file in files for signature in file.signature for p in signature.patterns]
         self.patterns = [pattern for pattern, _ in self._rows]
         self._set = PatternSet(self.patterns)
-        self._harmless = _compile("|".join(f"(?:{pattern})" for file in files for pattern in file.harmless))
+        self._harmless = compile_pattern("|".join(f"(?:{pattern})" for file in files for pattern in file.harmless))
 
     def match_line(self, line: str) -> tuple[int, Match] | None:
         """The first signature that one line matches, with its position in the table."""
@@ -92,7 +92,7 @@ class Table:
         pattern, signature = self._rows[index]
         line = line.strip()
         if len(line) > _LINE_LIMIT:
-            hit = _compile(pattern).search(data)
+            hit = compile_pattern(pattern).search(data)
             start = hit.start() if hit else 0
             if start > _LINE_LIMIT // 2:
                 line = "..." + data[start - 40 :].decode(errors="ignore")
@@ -115,7 +115,7 @@ def _read(path: Path) -> _File:
         raise Refused(f"{where} is not valid: {str(error).rstrip('.')}. {_BUILT_IN} shows the format.") from None
     for pattern in (*file.harmless, *(pattern for signature in file.signature for pattern in signature.patterns)):
         try:
-            matches_anything = _compile(pattern).search(b"")
+            matches_anything = compile_pattern(pattern).search(b"")
         except re2.error as error:
             reason = error.args[0].decode(errors="replace")
             raise Refused(f"{where} has a bad pattern, {pattern!r}: {reason}. RE2 has no look-around.") from None

@@ -1,0 +1,165 @@
+"""Undoes what launchers, terminals and log collectors did to a rank's output: gives back its lines, and whose they are."""
+
+import functools
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+
+from rankwise.diagnosis.logs.events import NOBODY, Line, Origin
+from rankwise.diagnosis.logs.shreds import Mender
+from rankwise.diagnosis.signatures import ESCAPES
+
+_LONGEST_LINE = 4096
+_OVERLAP = 400
+_REPLACEMENTS = {"\0": "", "\ufeff": "", "\b": "", "\xa0": " ", "#011": "\t", "#015": "\r", "#033": "\x1b"}
+_LINE_END = re.compile(r"\r+\n")
+_BAR_END = re.compile(r"((?:it/s|s/it)(?:, [^\]\r\n]{0,200})?\])(?=[^\r\n])")
+
+_CTIME = r"\[?[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}\]?"
+_STAMP = re.compile(
+    rf"(?:\[?\d{{4}}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?\]?|{_CTIME}|\[\d\d:\d\d:\d\d\])"
+    r"(?: std(?:out|err) [FP])?(?::? |\t| \| |(?=\[))"
+)
+_LABEL = re.compile(r"(?:P(?P<component>\d{1,3}) )? {0,5}(?P<task>\d{1,6}):(?: |$)")
+_MPICH = re.compile(r"\[(?P<task>\d{1,6})\](?: |$)")
+_TAG = re.compile(
+    r"\[(?:[\w@.-]{1,99},)?(?:mpirank:)?(?P<task>\d{1,6})(?:,(?P<host>[\w.-]{1,99}))?\]"
+    r"(?:\[(?P<node>[\w.-]{1,99}):(?P<pid>\d{1,9})\])?(?P<stream><std(?:out|err|diag)>|(?(host)|(?!))):"
+)
+_STAMP_BEFORE_TAG = re.compile(rf"(?:{_CTIME})$")
+_RAY = re.compile(r"\([\w.:<> -]{0,80}pid=(?P<pid>\d{1,9})(?:, ip=(?P<host>[\d.]+))?\) ")
+_POD = re.compile(r"\[pod/(?P<host>[\w.-]+)/[\w.-]+\] ")
+_HOST = re.compile(r"(?P<host>[\w.-]+):(?: |$)")
+# A word and a colon start many lines. It is pdsh's host name if it ever stands before one of these.
+_HOST_PROOF = re.compile(
+    r"^(?:\S+Z:? )?(?!srun|slurm|wandb|std|error|warn|traceback|\d+:)([a-z\d][\w.-]{0,99}): "
+    r"(?:\[rank\d|\[default\d|Traceback \(|  File \"|\[\d{4}-[^\]]+\] \[[A-Z]+\] \[|\[?[WE]\d{3,4} |\S+:\d+:\d+ \[)",
+    re.MULTILINE,
+)
+_TEE = re.compile(r"\[(?:(?!rank)[A-Za-z_]{2,20}|rank(?=\d+\]:\[rank))(?P<local>\d{1,3})\]:")
+_RANK = re.compile(r"\[rank(?P<rank>\d{1,6})\]:|\[(?:rank: ?|[Rr]ank |RANK )(?P<spelt>\d{1,6})\]:? ")
+# What starts a line of its own, even where the newline before it was lost or not yet written.
+_GLUED = re.compile(
+    r"(?<!\]:)\[(?:rank|default)\d{1,6}\]:|\[rank: \d|(?<![ \w])Traceback \(most|srun: |slurmstepd\b|Fatal Python error"
+)
+
+
+def split_lines(data: bytes, writer: Origin, mender: Mender) -> Iterator[Line]:
+    """The lines of a passage from a file that `writer` wrote, in the order in which they began."""
+    text = _clean(data)
+    hosts = frozenset(_HOST_PROOF.findall(text))
+    rows = _drop_line_numbers(_drop_line_numbers(text.removesuffix("\n").split("\n"), _MPICH), _LABEL)
+    lines = [_peel_outer(row, writer, hosts) for row in rows]
+    if _TAG.search(text):
+        lines = _rejoin(lines, _TAG, spaced=all(text.startswith((" ", "\n"), tag.end()) for tag in _TAG.finditer(text)))
+    elif ranks := frozenset(found["task"] for line in lines if (found := _MPICH.match(line.text))):
+        lines = _rejoin(lines, _MPICH, ranks=ranks)
+    elif writer == NOBODY:
+        lines = mender.mend(lines)
+    for origin, whole, stamp, _ in lines:
+        for index, part in enumerate(whole.split("\r")):
+            outer = _peel_outer(part, origin, hosts) if index else Line(origin, part, stamp)
+            yield from _peel_inner(outer)
+
+
+def _clean(data: bytes) -> str:
+    text = data.decode(errors="replace")
+    for old, new in _REPLACEMENTS.items():
+        text = text.replace(old, new)
+    text = _LINE_END.sub("\n", ESCAPES.sub("", text))
+    if "\n" not in text.rstrip("\n"):
+        text = text.replace("\r", "\n")
+    return _BAR_END.sub("\\1\r", text)
+
+
+def _drop_line_numbers(rows: list[str], prefix: re.Pattern[str]) -> list[str]:
+    """A log viewer's line numbers look like labels, but only ever go up."""
+    found = [prefix.match(row) for row in rows]
+    numbers = [int(match["task"]) for match in found if match]
+    if not numbers or numbers[0] == 0 or any(a >= b for a, b in pairwise(numbers)):
+        return rows
+    if len(numbers) < 5 and numbers[0] < 1024:
+        return rows
+    return [row[match.end() :] if match else row for row, match in zip(rows, found, strict=True)]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _apply(prefix: re.Pattern[str], text: str, outer: Origin) -> Origin:
+    """`outer` with what the prefix `text` adds. Cached, since a log repeats a few prefixes on every line."""
+    found = prefix.match(text + "[rank")  # One form of _TEE looks ahead for torch's own tag.
+    groups = found.groupdict() if found else {}
+    aliases = {"host": groups.get("node") or groups.get("host"), "rank": groups.get("spelt") or groups.get("rank")}
+    return Origin.of(groups | aliases).over(outer)
+
+
+def _peel_outer(text: str, origin: Origin, hosts: frozenset[str]) -> Line:
+    """Takes off what collectors, pdsh, Ray and srun put in front, in any order."""
+    stamp, labelled = "", False
+    text = text.lstrip("\r\ufffd")
+    while True:
+        if not labelled and (found := _LABEL.match(text)):
+            origin, labelled = _apply(_LABEL, found[0].rstrip() + " ", origin), True
+        elif found := _STAMP.match(text):
+            stamp = found[0]
+        elif (found := _RAY.match(text) or _POD.match(text)) or (
+            hosts and (found := _HOST.match(text)) and found["host"] in hosts
+        ):
+            origin = _apply(found.re, found[0].rstrip() + " ", origin)
+        else:
+            return Line(origin, text, stamp)
+        text = text[found.end() :]
+
+
+def _rejoin(
+    lines: list[Line], tag: re.Pattern[str], spaced: bool = False, ranks: frozenset[str] | None = None
+) -> list[Line]:
+    """mpirun tags each chunk that it reads, so tags stand in mid-line, and a rank's line goes on at its next tag."""
+    chunks: list[tuple[Line, list[str]]] = []
+    unfinished: dict[str, list[str]] = {}
+    for line in lines:
+        tags = list(tag.finditer(line.text))
+        if ranks is not None:
+            tags = [found for found in tags if found["task"] in ranks and _is_mpich_tag(found)]
+        starts = [found.start() for found in tags]
+        if not tags or (starts[0] and line.text[: starts[0]].strip()):
+            chunks.append((line, [line.text[: starts[0]] if tags else line.text]))
+        for found, end in zip(tags, [*starts[1:], None], strict=False):
+            chunk = line.text[found.end() + spaced : end]
+            if (parts := unfinished.pop(found[0], None)) is None:
+                parts = []
+                origin = _apply(tag, found[0] + " ", line.origin)
+                chunks.append((Line(origin, "", line.stamp), parts))
+            parts.append(chunk if end is None else _STAMP_BEFORE_TAG.sub("", chunk))
+            if end is not None:
+                unfinished[found[0]] = parts
+    return [Line(line.origin, "".join(parts), line.stamp) for line, parts in chunks]
+
+
+_NOT_BEFORE_MPICH_TAG = re.compile(r"(?::\d+:\d+|from|shape|size|Error:) $")
+_NOT_AFTER_MPICH_TAG = re.compile(r"$|NCCL |[-+*/=<>!%@]=? |(?:is|if|for|in|at|and|or|to|but|does|doesn't|vs) ")
+
+
+def _is_mpich_tag(found: re.Match[str]) -> bool:
+    """In mid-line, "[1] " may as well be NCCL's device, a subscript or a shape."""
+    start, text = found.start(), found.string
+    return not start or not (
+        _NOT_BEFORE_MPICH_TAG.search(text, max(0, start - 30), start) or _NOT_AFTER_MPICH_TAG.match(text, found.end())
+    )
+
+
+def _peel_inner(line: Line) -> Iterator[Line]:
+    """Takes off what torchrun and torch put in front. Their tags may also follow another process's unfinished line."""
+    origin = line.origin
+    starts = [found.start() for found in _GLUED.finditer(line.text, 1)]
+    for start, end in pairwise([0, *starts, len(line.text)]):
+        text, hooked = line.text[start:end], False
+        if text.startswith("["):
+            origin = origin._replace(rank=line.origin.rank) if start else origin
+            while found := _TEE.match(text) or _RANK.match(text):
+                origin, text = _apply(found.re, found[0], origin), text[found.end() :]
+                if found.lastgroup == "rank" and text.startswith(" "):
+                    text, hooked = text[1:], True
+        elif text.startswith(("srun: ", "slurmstepd")) and start:
+            origin = line.origin
+        for at in range(0, max(1, len(text) - _OVERLAP), _LONGEST_LINE - _OVERLAP):
+            yield Line(origin, text[at : at + _LONGEST_LINE], line.stamp, hooked)

@@ -1,0 +1,213 @@
+"""Follows one process's output through Python tracebacks, plain or in rich's boxes, and faulthandler's dumps."""
+
+import re
+
+from rankwise.diagnosis import frames as stacks
+from rankwise.diagnosis.logs.events import Event, Failure, Fatality, Line, Origin, read_clock
+from rankwise.diagnosis.signatures import ROLE_ORDER, Match
+from rankwise.results.frame import Frame
+
+_MOST_LINES = 2000
+_MOST_FRAMES = 200
+
+_NAME = r"(?:[A-Za-z_]\w*\.)*\w*(?:Error|Exception|KeyboardInterrupt|SystemExit|StopIteration)"
+_EXCEPTION = re.compile(rf"(?<![\w.])(?<!raise )(?<!except )({_NAME})(?::(?: |$)|\(\w+\):|\s*$)")
+# Any class can be raised. At the start of a line, a dotted or two-humped name is enough.
+_ODD_EXCEPTION = re.compile(r"((?:\w+\.)+(?:<locals>\.)?[A-Za-z]\w+|(?:[A-Z]+[a-z\d]+){2,})(?:: |$)")
+_NOT_RAISED = re.compile(
+    r"Error\b|nccl|Exception\s*$|\S+: *(?:tensor\()?-?(?:\d+\.\d|nan\b)"
+)  # "MeanSquaredError: 0.3"
+_RICH_FRAME = re.compile(r"(\S+?):(\d{1,9}) ?in ?(<\w+>|\w+)")
+_CHAINED = re.compile(r"During handling of the above|direct cause of the following|Original Traceback")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error ---|Error in atexit")
+_UNCAUGHT = re.compile(r"Error executing job with overrides|Submitted job triggered an exception")
+_OTHERS = re.compile(r"-- Process (?P<local>\d{1,4}) terminated with the|Job \(task=(?P<task>\d{1,6})\) failed during")
+EXCUSE = re.compile(
+    r"(?i)\b(?:retry|retrying|skipping|skipped|ignoring|ignored|continuing|falling back|recovered|non-?fatal|handled"
+    r"|trying again|halving|reducing)\b"
+)
+# These only report that another process failed.
+_WRAPPER = re.compile(
+    r"ChildFailedError|Process(?:Raised|Exited)Exception|FailedJobError|UncompletedJobError|SystemExit"
+    r"|Horovod detected that|mpirun failed with exit code"
+    r"|CalledProcessError: Command '\W*(?:\S*/)?(?:python[\d.]*|torchrun|deepspeed|mpirun|srun)\b"
+)
+# A lost peer shows in more ways than the table can list.
+_SECOND_HAND = re.compile(
+    r"Dist(?:Backend|Network|Store)Error|NCCL|nccl[A-Z]|gloo|MPI\.Exception|BrokenPipeError|EOFError|queue\.Empty"
+    r"|Connection(?:Reset|Refused|Aborted)Error|BrokenProcessPool|Pin memory thread exited|HorovodInternalError"
+)
+
+TRIGGERS = [
+    r"Traceback \(most recent call last\)",
+    r"\[rank\d+\]: Traceback",
+    r"Fatal Python error",
+    r"(?:Error|Exception|KeyboardInterrupt)(?::|\s*$)",
+    r'File "',
+    *(pattern.pattern for pattern in (_CHAINED, _IGNORED, _UNCAUGHT, _OTHERS)),
+]
+
+
+class Stream:
+    """The state of one origin's output."""
+
+    def __init__(self, events: list[Event]) -> None:
+        self._events = events
+        self.previous = Line(Origin(), "")
+        """The last line that was not blank."""
+        self.quoted: Origin | None = None
+        """The rank that torchrun's report is at. The report may go on to quote that rank's traceback."""
+        self._about: Origin | None = None  # Whose the next traceback is, if not this stream's.
+        self._unfinished = 0  # Processes that share a stream can be in several tracebacks at once.
+        self._fatality: Fatality | None = Fatality.POSSIBLE
+        self._herald: Line | None = None
+        self._text: list[str] = []
+        self._last: Failure | None = None
+        self._cause: Failure | None = None
+        self._dump_of: Event | None = None
+        self._wrapped_lines = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unfinished or self._dump_of or self._wrapped_lines)
+
+    def begin_dump(self, event: Event) -> None:
+        self.close()
+        self._dump_of, self._text = event, []
+
+    def read(self, line: Line, match: Match | None) -> bool:
+        """Returns whether the line was part of a traceback, and so needs no other reading."""
+        text = line.text
+        if self._dump_of:
+            self._text.append(text)
+            if "Extension modules" in text or stacks.TRACEBACK_HEADER in text or len(self._text) > _MOST_LINES:
+                self.close()
+        if _CHAINED.search(text):
+            self._cause = self._last
+        if others := _OTHERS.search(text):
+            self._about = Origin.of(others.groupdict())
+        if _IGNORED.search(text) or _UNCAUGHT.search(text):
+            self._herald = line
+        before, header, rest = text.partition(stacks.TRACEBACK_HEADER)
+        if header:
+            if "traceback : " in before:
+                self._about = self.quoted
+            self._begin(line, before)
+            return self._read_inside(line._replace(text=rest), match) or not match
+        return self._read_inside(line, match) if self._unfinished else self._read_outside(line, match)
+
+    def _begin(self, line: Line, before: str) -> None:
+        if not self._unfinished:
+            self._text = []
+        self._unfinished += 1
+        herald = self._herald.text if self._herald else ""
+        if self._cause is not None:
+            self._fatality = max(self._cause.fatality, Fatality.CERTAIN if line.uncaught else Fatality.EXCUSED)
+        elif _IGNORED.search(herald):
+            self._fatality = None
+        elif line.uncaught or herald or self._about:
+            self._fatality = Fatality.CERTAIN
+        else:
+            self._fatality = Fatality.EXCUSED if EXCUSE.search(f"{self.previous.text} {before}") else Fatality.POSSIBLE
+
+    def _read_inside(self, line: Line, match: Match | None) -> bool:
+        text = line.text
+        if text.lstrip().startswith(("│", "╭", "╰", "─")):
+            self._text.append(text)
+            return True
+        tail = text.rpartition('", line ')[2]
+        found = _EXCEPTION.search(tail) or _ODD_EXCEPTION.match(text)
+        after_frame = bool(self._text) and '", line ' in self._text[-1]
+        is_source = after_frame and text.startswith("    ")
+        if found and is_source and re.search(r"[\"'#]|\b(?:raise|except|class) ", tail[: found.start()]):
+            found = None
+        self._text.append(text)
+        if found:
+            self._finish(line, found[1], found.string[found.start() :], match)
+        elif len(self._text) > _MOST_LINES:
+            self.close()
+        return bool(found) or is_source or tail != text
+
+    def _read_outside(self, line: Line, match: Match | None) -> bool:
+        if self._wrapped_lines and self._last:  # rich wraps the message, perhaps in the middle of a signature.
+            self._wrapped_lines = self._wrapped_lines - 1 if len(self._last.text) > 60 and line.text.strip() else 0
+            if self._wrapped_lines and len(self.previous.text) > 60:
+                self._last.text = f"{self._last.text.rstrip()} {line.text.strip()}"
+        # An excerpt may start below the header, and a SyntaxError has none.
+        found = _EXCEPTION.match(line.text)
+        if not found or _NOT_RAISED.match(line.text):
+            return False
+        self._text = [self.previous.text]
+        excused = EXCUSE.search(line.text)
+        self._fatality = Fatality.CERTAIN if line.uncaught else Fatality.EXCUSED if excused else Fatality.POSSIBLE
+        self._finish(line, found[1], line.text, match)
+        return True
+
+    def _finish(self, line: Line, name: str, message: str, match: Match | None) -> None:
+        frames = self._frames()
+        about, herald, cause = self._about, self._herald, self._cause
+        self._unfinished = max(0, self._unfinished - 1)
+        self._herald = self._cause = self._last = None
+        if self._fatality is None or (_WRAPPER.search(message) and not match):
+            return
+        self._about = None
+        failure = Failure(
+            about.over(line.origin) if about else line.origin,
+            message,
+            frames=frames,
+            kind=match.kind if match else "cancelled" if name == "KeyboardInterrupt" else "python_exception",
+            role=match.role if match else "suspect" if _SECOND_HAND.search(message) else "cause",
+            fatality=Fatality.CERTAIN if line.uncaught else self._fatality,
+            exception=name,
+        )
+        if (
+            failure.fatality == Fatality.POSSIBLE
+            and frames
+            and frames[-1].function in ("<module>", "_run_module_as_main")
+        ):
+            failure.fatality = Fatality.LIKELY
+        if herald:
+            failure.clock = read_clock(herald)
+        if cause is None:
+            self._events.append(failure)
+        self._last = _merge(cause, failure) if cause else failure
+        if any("│" in text for text in self._text[-3:]):
+            self._wrapped_lines = 4
+
+    def _frames(self) -> list[Frame]:
+        frames = stacks.find_frames("\n".join(self._text))
+        # rich wraps a long path over lines, and sets it off from the numbered source by an empty one.
+        boxed = [text.strip().strip("│").strip() for text in self._text if text.lstrip().startswith("│")]
+        paths = "".join(
+            "\n" if not text or re.match(r"(?:❱ *)?\d+ (?!in )|\d+$|[│╭╰]", text) else text for text in boxed
+        )
+        frames += [Frame(file, int(number), name) for file, number, name in _RICH_FRAME.findall(paths)]
+        return list(dict.fromkeys(frames))[::-1][:_MOST_FRAMES]
+
+    def close(self, cut_off: bool = False) -> None:
+        """Ends what is under way. With `cut_off`, a traceback without an end counts: its process died printing it."""
+        if self._dump_of:
+            self._dump_of.frames = stacks.parse_fault("\n".join(self._text))[:_MOST_FRAMES]
+        elif self._unfinished and cut_off and self._last is None and self._frames():
+            self._finish(self.previous, "", "A traceback breaks off before its exception.", None)
+            if self._last:
+                self._last.role = "suspect"
+        self._dump_of, self._unfinished = None, 0
+
+
+def _merge(cause: Failure, effect: Failure) -> Failure:
+    """A chain of exceptions is one failure, of its most telling link. Changes `cause`, which is already recorded."""
+
+    def vagueness(failure: Failure) -> tuple[bool, float]:
+        generic = failure.kind == "python_exception"
+        # Wrapping a lost peer in one's own exception does not make it one's own failure.
+        return generic and (failure is effect or failure.role != "cause"), ROLE_ORDER[failure.role] + generic / 2
+
+    inner, outer = (effect, cause) if " in DataLoader worker" in cause.text else (cause, effect)
+    frames = list(dict.fromkeys([*inner.frames, *outer.frames]))
+    both_generic = cause.kind == effect.kind == "python_exception" and effect.role == "cause"
+    if both_generic or vagueness(effect) <= vagueness(cause):
+        cause.kind, cause.role, cause.text, cause.exception = effect.kind, effect.role, effect.text, effect.exception
+        frames = frames if inner is effect else list(effect.frames)
+    cause.frames, cause.fatality = frames, max(cause.fatality, effect.fatality)
+    return cause
