@@ -1,76 +1,24 @@
 """Reads one file as the members of a tree: an archive's own, recognised by content, or else the file itself."""
 
-import bz2
-import gzip
-import lzma
 import tarfile
-import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any, cast
 
-import zstandard
-
+from rankwise.staging.compression import DAMAGE, Reader, decompress
 from rankwise.staging.directory import directory_item, file_item, leaves_tree
 from rankwise.staging.disks import amount
 from rankwise.staging.errors import StagingError
 from rankwise.staging.manifest import Item
 from rankwise.staging.stream import CHUNK, Member, Meter, Read
-from rankwise.staging.zips import read_or_damage, zip_members
+from rankwise.staging.zips import zip_members
 
-DAMAGE = (EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 _ARCHIVE_NAMES = (".tar", ".tgz", ".tbz2", ".txz", ".tar.gz", ".tar.bz2", ".tar.xz", ".tar.zst", ".zip")
 _ZIPS_USED_WHOLE = (
     *(".npz", ".pt", ".pth", ".pt2", ".ckpt", ".keras", ".skops", ".mar", ".whl", ".egg", ".pyz", ".jar"),
     *(".docx", ".xlsx", ".pptx", ".odt", ".ods", ".epub"),
 )
-_MAX_LOOKAHEAD = 16 << 20
 _BLOCK = tarfile.BLOCKSIZE
-
-
-class Reader:
-    """A stream with the little that tarfile and the decompressors ask of a file, and a way to look ahead."""
-
-    def __init__(self, read: Read) -> None:
-        self._read = read
-        self._buffer, self._offset, self._position = b"", 0, 0
-        self.last = b""
-
-    def peek(self, size: int) -> bytes:
-        if size > _MAX_LOOKAHEAD:
-            raise tarfile.ReadError(f"a header takes more than {amount(_MAX_LOOKAHEAD)}")
-        while len(self._buffer) - self._offset < size and (more := self._read(CHUNK)):
-            self._buffer, self._offset = self._buffer[self._offset :] + more, 0
-        return self._buffer[self._offset : self._offset + size]
-
-    def read(self, size: int) -> bytes:
-        self.last = self.peek(size)
-        self._offset += len(self.last)
-        self._position += len(self.last)
-        return self.last
-
-    def tell(self) -> int:
-        return self._position
-
-    def seek(self, position: int) -> int:
-        if position < self._position:
-            raise tarfile.ReadError("a member overlaps the one before it")
-        while self._position < position and self.read(min(CHUNK, position - self._position)):
-            pass
-        return self._position
-
-    def preview(self) -> "Reader":
-        """A second reader of what comes next, which leaves it all to be read again."""
-        seen = 0
-
-        def read(size: int) -> bytes:
-            nonlocal seen
-            chunk = self.peek(seen + size)[seen:]
-            seen += len(chunk)
-            return chunk
-
-        return Reader(read)
 
 
 class Expansion:
@@ -105,7 +53,7 @@ def unpack(
         members = zip_members(seekable(), meter)
     elif _is_compressed_tar(stream, name):
         meter.compressed = True
-        members = _tar_members(Reader(cast(Read, _decompress(stream))), expansion)
+        members = _tar_members(Reader(cast(Read, decompress(stream))), expansion)
     else:
         if name.endswith(_ARCHIVE_NAMES):
             meter.warn(f"{item.path} is not an archive, despite its name: it begins {head[:24]!r}. It is one file.")
@@ -154,28 +102,13 @@ def _is_zip(head: bytes, name: str) -> bool:
 
 def _is_compressed_tar(stream: Reader, name: str) -> bool:
     try:
-        read = _decompress(stream.preview())
-        return read is not None and _is_tar(Reader(lambda _: read(_BLOCK)).read(_BLOCK), name)
-    except DAMAGE:
-        # Raw data may begin like a compressed file by chance.
-        if name.endswith((*_ARCHIVE_NAMES, ".gz", ".bz2", ".xz", ".zst")):
+        read = decompress(stream.preview())
+        return read is not None and _is_tar(read(_BLOCK), name)
+    except DAMAGE as error:
+        # Raw data may begin like a compressed file by chance, but it does not go on like one to its end.
+        if isinstance(error, EOFError) or name.endswith((*_ARCHIVE_NAMES, ".gz", ".bz2", ".xz", ".zst")):
             raise
         return False
-
-
-def _decompress(stream: Reader) -> Read | None:
-    head, file = stream.peek(6), cast(Any, stream)
-    if head.startswith(b"\x1f\x8b\x08"):
-        read: Read = gzip.GzipFile(fileobj=file, mode="rb").read
-    elif head.startswith(b"BZh"):
-        read = bz2.BZ2File(file).read
-    elif head.startswith(b"\xfd7zXZ\0"):
-        read = lzma.LZMAFile(file).read  # noqa: SIM115
-    elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":  # pzstd opens with a skippable frame.
-        read = zstandard.ZstdDecompressor(max_window_size=2**31).stream_reader(file, read_across_frames=True).read
-    else:
-        return None
-    return read_or_damage(read)
 
 
 def _tar_members(stream: Reader, expansion: Expansion) -> Iterator[Member]:

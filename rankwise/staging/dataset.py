@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from rankwise.staging import apart
 from rankwise.staging.cache import Cache
 from rankwise.staging.chain import Withdrawn
 from rankwise.staging.disks import amount
@@ -11,7 +12,7 @@ from rankwise.staging.entry import Entry
 from rankwise.staging.errors import StagingError
 from rankwise.staging.manifest import Holdings, digest_of
 from rankwise.staging.plan import Dataset, Settings, scheme, shown
-from rankwise.staging.sources import file_name
+from rankwise.staging.sources import LocalDirectory, file_name
 from rankwise.staging.stream import Batch, Meter, Mismatch, pack
 from rankwise.staging.survey import Survey, require_found
 from rankwise.staging.team import Team
@@ -191,9 +192,11 @@ class DatasetStager:
                 )
 
     def _read_source(self, holdings: Holdings) -> Iterator[Batch]:
-        assert self.survey.source
-        spool = self._cache.tmp if self._cache else None
-        return self.survey.source.batches(self.survey.copies[0].version, holdings, spool)
+        source, version = self.survey.source, self.survey.copies[0].version
+        assert source
+        if self._cache and isinstance(source, LocalDirectory) and version.files >= apart.WORTH_IT_FROM_FILES:
+            return apart.batches_apart(source, version, holdings)
+        return source.batches(version, holdings, self._cache.tmp if self._cache else None)
 
     def _read_entry(self, holdings: Holdings) -> Iterator[Batch]:
         assert self.entry

@@ -13,12 +13,12 @@ from rankwise.secrets import scrub
 from rankwise.staging.cache import Cache
 from rankwise.staging.dataset import DatasetStager
 from rankwise.staging.disks import IN_MEMORY, amount, file_system, is_within
-from rankwise.staging.errors import StagingError
+from rankwise.staging.errors import StagingError, explain
 from rankwise.staging.links import check_links, make_links, require_linkable
 from rankwise.staging.plan import Plan, scheme, shown
 from rankwise.staging.stream import Meter, Progress
 from rankwise.staging.survey import require_found
-from rankwise.staging.team import Peers, Team, explain
+from rankwise.staging.team import Peers, Team
 
 __all__ = ["Peers", "Progress", "Staged", "stage"]
 

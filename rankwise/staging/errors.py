@@ -13,3 +13,9 @@ class StagingError(Exception):
 
 class PeerLost(StagingError):
     """This node only lost its neighbour in the chain, which `hosts` names. The cause is elsewhere."""
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename!r}." if error.filename else f"{error.strerror}."
+    return str(error)

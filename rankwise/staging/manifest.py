@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -73,7 +74,8 @@ class ManifestWriter:
 
     def _flush(self) -> None:
         self._file.write(json.dumps(self._line, separators=(",", ":")).encode() + b"\n")
-        self._content.update(json.dumps([(*item[:4], item.ref) for item in self._line]).encode())
+        facts = [f"{kind} {mode} {size} {path}\0{ref}\0" for kind, path, mode, size, _, _, ref in self._line]
+        self._content.update(os.fsencode("".join(facts)))
         self._line.clear()
 
     def finish(self) -> str:
@@ -95,6 +97,10 @@ class Holdings:
     def __init__(self, files: Iterable[Item] = ()) -> None:
         self._files = iter(files)
         self._head = next(self._files, None)
+
+    def __iter__(self) -> Iterator[Item]:
+        """Those that `find` has not passed."""
+        return itertools.chain([self._head] if self._head else [], self._files)
 
     def find(self, path: str, mode: int, size: int) -> Item | None:
         """The held file at `path`, if it is intact and may be the same. A hard link cannot differ in mode."""

@@ -1,7 +1,6 @@
 """Sources that fsspec reaches: s3://, gs:// and the rest. Each library finds its own credentials."""
 
 import contextlib
-import io
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -106,7 +105,9 @@ class RemoteDirectory(_Remote, DirectorySource):
         elif fetch:
             with _explained():
                 data = fetch.result()
-            yield item, self.meter.counting(io.BytesIO(data).read)
+            self.meter.read += len(data)
+            self.meter.done += len(data)
+            yield item, data
         else:
             with self._reading(f"{self.path}/{item.path}") as read:
                 yield item, self.meter.counting(read)

@@ -25,6 +25,8 @@ from rankwise.staging.plan import Dataset, Settings, scheme
 from rankwise.staging.stream import CHUNK, Batch, Member, Meter, Mismatch, Read, pack
 
 CHANGED = "The source changed during the copy. Run again once nothing is writing to it."
+_SMALL = 64 << 10
+"""Files up to this size are read in one call."""
 
 
 @dataclass
@@ -80,18 +82,18 @@ class FileSource(Source):
         return actual()
 
     def batches(self, version: Version, holdings: Holdings, spool: Path | None) -> Iterator[Batch]:
-        from rankwise.staging import archives
+        from rankwise.staging import archives, compression
 
         meter = self.meter
         expansion = archives.Expansion(self.settings.max_extracted_gb, lambda: version.size or meter.done)
         with self._hashed(self.checksum) as (read, actual):
-            stream, damage = archives.Reader(read), ""
+            stream, damage = compression.Reader(read), ""
             try:
                 members = archives.unpack(
                     self.item, stream, lambda: self._seekable(stream.read, spool), expansion, meter
                 )
                 yield from pack(members, meter)
-            except (*archives.DAMAGE, Mismatch) as error:
+            except (*compression.DAMAGE, Mismatch) as error:
                 damage = f"The archive is truncated or damaged: {error}. Fetch or pack it again."
             # A wrong checksum explains damage, so it is worth reading on for.
             while self.checksum and read(CHUNK):
@@ -187,14 +189,20 @@ class DirectorySource(Source):
     def describe(self) -> Version:
         if self.checksum:
             raise StagingError("It is a directory, and a checksum is for a file or an archive. Leave the checksum out.")
-        hasher, size, disk_size, files = blake3(), 0, 0, 0
+        hasher, size, disk_size, files, newest = blake3(), 0, 0, 0, ""
         for line in lines(self._items()):
-            hasher.update(repr([item[:] for item in line]).encode())
-            size += sum(item.size for item in line)
-            disk_size += sum(BLOCK if item.kind == "directory" else on_disk(item.size) for item in line)
+            kinds, paths, modes, sizes, _, stamps, targets = zip(*line, strict=True)
+            hasher.update(os.fsencode("\0".join((*kinds, *paths, *stamps, *targets, f"{modes}{sizes}"))))
+            size += sum(sizes)
+            disk_size += sum(map(on_disk, sizes)) + BLOCK * kinds.count("directory")
             files += len(line)
+            newest = max(newest, *stamps)
             self.meter.tick()
+        self._settle(newest)
         return Version(hasher.hexdigest(16), True, size, disk_size, files)
+
+    def _settle(self, newest_stamp: str) -> None:
+        """Wait, if need be, until a further change would show in the stamps."""
 
     def batches(self, version: Version, holdings: Holdings, spool: Path | None) -> Iterator[Batch]:
         try:
@@ -218,6 +226,9 @@ class LocalDirectory(DirectorySource):
     def _items(self) -> Iterator[Item]:
         return walk(self.location, follow_links=self.settings.follow_links, warn=self.meter.warn)
 
+    def _settle(self, newest_stamp: str) -> None:
+        _outwait_clock(int(newest_stamp.partition(":")[0] or 0))
+
     def describe(self) -> Version:
         version = super().describe()
         version.fingerprint = digest_of(version.fingerprint, _inode(self.location))
@@ -240,10 +251,15 @@ class LocalDirectory(DirectorySource):
                 meter.done += item.size
                 yield held._replace(kind="kept", stamp=item.stamp), None
                 continue
-            _outwait_clock(int(item.stamp.partition(":")[0]))
             file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                yield item, meter.counting(functools.partial(os.read, file))
+                if item.size > _SMALL:
+                    yield item, meter.counting(functools.partial(os.read, file))
+                    continue
+                data = os.read(file, item.size)
+                meter.read += item.size
+                meter.done += item.size
+                yield item, data
             finally:
                 os.close(file)
 

@@ -21,8 +21,8 @@ _MAX_PARTS = 1000
 _REPORT_EVERY_S = 0.25
 
 Read = Callable[[int], bytes]
-Member = tuple[Item, Read | None]
-"""An item and, for a file, the way to read it, which works until the next member is asked for."""
+Member = tuple[Item, Read | bytes | None]
+"""An item and, for a file, its bytes or the way to read them, which works until the next member is asked for."""
 
 
 class Batch(NamedTuple):
@@ -95,37 +95,45 @@ def pack(members: Iterable[Member], meter: Meter) -> Iterator[Batch]:
     items: list[Item] = []
     chunks: list[bytes] = []
     held = 0
-    for member in members:
-        for item, chunk in _parts(*member, meter):
-            items.append(item)
+    for item, content in members:
+        if content is None:
+            parts: Iterable[tuple[Item, bytes]] = ((item, b""),)
+        elif isinstance(content, bytes):
+            parts = ((_whole(item, len(content), blake3(content).hexdigest()), content),)
+        else:
+            parts = _parts(item, content)
+        for part, chunk in parts:
+            items.append(part)
             chunks.append(chunk)
             held += len(chunk)
             if held >= CHUNK or len(items) >= _MAX_PARTS:
+                meter.hashed += held
                 yield Batch(items, list(map(len, chunks)), b"".join(chunks))
                 items, chunks, held = [], [], 0
     if items:
+        meter.hashed += held
         yield Batch(items, list(map(len, chunks)), b"".join(chunks))
 
 
-def _parts(item: Item, read: Read | None, meter: Meter) -> Iterator[tuple[Item, bytes]]:
-    if read is None:
-        yield item, b""
-        return
-    hasher, size, known = blake3(), 0, item.size != UNKNOWN_SIZE
+def _parts(item: Item, read: Read) -> Iterator[tuple[Item, bytes]]:
+    hasher, size = blake3(), 0
     while True:
-        chunk = read(min(CHUNK, item.size - size) if known else CHUNK) if item.size else b""
+        chunk = read(CHUNK if item.size == UNKNOWN_SIZE else min(CHUNK, item.size - size))
         hasher.update(chunk)
         size += len(chunk)
-        meter.hashed += len(chunk)
         if not chunk or size == item.size:
-            break
+            yield _whole(item, size, hasher.hexdigest()), chunk
+            return
         yield item._replace(ref=""), chunk
-    digest = hasher.hexdigest()
-    if known and size != item.size:
-        raise Mismatch(item.path, f"{item.path!r} ends after {size:,} of its {item.size:,} bytes")
-    if item.ref and item.ref != digest:
-        raise Mismatch(item.path, f"{item.path!r} no longer has the content that was staged")
-    yield Item("file", item.path, item.mode, size, item.mtime, item.stamp, digest), chunk
+
+
+def _whole(item: Item, size: int, digest: str) -> Item:
+    kind, path, mode, expected, mtime, stamp, ref = item
+    if size != expected != UNKNOWN_SIZE:
+        raise Mismatch(path, f"{path!r} has {size:,} bytes where {expected:,} were expected")
+    if ref and ref != digest:
+        raise Mismatch(path, f"{path!r} no longer has the content that was staged")
+    return Item(kind, path, mode, size, mtime, stamp, digest)
 
 
 def ahead(values: Iterable[T], depth: int = 4) -> Generator[T, None, None]:

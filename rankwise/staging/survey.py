@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from rankwise.staging.errors import StagingError
+from rankwise.staging.errors import StagingError, explain
 from rankwise.staging.plan import Dataset, Settings, config_key, scheme, shown
 from rankwise.staging.sources import Source, Version, open_source, place_of
 from rankwise.staging.stream import Meter
-from rankwise.staging.team import Team, explain, listed
+from rankwise.staging.team import Team, listed
 
 
 @dataclass

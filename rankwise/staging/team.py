@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from rankwise.errors import Refused
 from rankwise.staging.cache import Cache
-from rankwise.staging.errors import StagingError
+from rankwise.staging.errors import StagingError, explain
 from rankwise.staging.locks import Lock, lock, try_lock
 
 
@@ -30,12 +30,6 @@ class Peers(Protocol):
 
     def exchange(self, tag: str, value: Any) -> list[Any]:
         """Wait for every stager's `value` (small JSON data), in the order of `hosts`. Each tag is used once."""
-
-
-def explain(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}: {error.filename!r}." if error.filename else f"{error.strerror}."
-    return str(error)
 
 
 def listed(hosts: Sequence[str]) -> str:

@@ -16,6 +16,9 @@ from rankwise.staging.stream import Batch, Meter, ahead
 from rankwise.staging.team import Team
 from rankwise.staging.tree import TreeWriter
 
+WRITE_BEHIND = 32
+"""How many batches may wait for the disk. It rides out a stall, and hides the sender's last look at the source."""
+
 
 @dataclass
 class Route:
@@ -62,7 +65,7 @@ def broadcast(
             batches = _produce(produce, holdings or iter(()))
             if onward:
                 batches = onward.send(ahead(batches))
-        yield stack.enter_context(contextlib.closing(ahead(batches)))
+        yield stack.enter_context(contextlib.closing(ahead(batches, WRITE_BEHIND)))
 
 
 def _produce(produce: Callable[[Holdings], Iterator[Batch]], holdings: Iterator[Item]) -> Iterator[Batch]:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import IO, Any, cast
 
+from rankwise.staging.compression import read_or_damage
 from rankwise.staging.directory import directory_item, file_item
 from rankwise.staging.errors import StagingError
 from rankwise.staging.manifest import Item
-from rankwise.staging.stream import Member, Meter, Read
+from rankwise.staging.stream import Member, Meter
 
 _END = struct.Struct("<4s8xLL2x")
 _END64 = struct.Struct("<4s36xQQ")
@@ -22,20 +23,6 @@ _LOCAL = struct.Struct("<4s22xHH")
 _SEE_ZIP64 = 0xFFFFFFFF
 _UNIX, _ENCRYPTED, _UTF8 = 3, 0x1, 0x800
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-
-
-def read_or_damage(read: Read) -> Read:
-    """gzip and bz2 report bad data as an OSError with no errno, which must not pass for a failing disk."""
-
-    def checked(size: int) -> bytes:
-        try:
-            return read(size)
-        except OSError as error:
-            if error.errno is None:
-                raise EOFError(str(error)) from error
-            raise
-
-    return checked
 
 
 def zip_members(opened: AbstractContextManager[IO[bytes]], meter: Meter) -> Iterator[Member]:

@@ -1,7 +1,7 @@
 import pytest
 from staging.simulated import Nodes
 
-from rankwise.staging import download, stream
+from rankwise.staging import download, stream, transfer
 
 
 @pytest.fixture
@@ -14,6 +14,7 @@ def nodes(tmp_path):
 def every_batch_reports(monkeypatch):
     """Lets a progress callback act in the middle of a small copy."""
     monkeypatch.setattr(stream, "_REPORT_EVERY_S", 0)
+    monkeypatch.setattr(transfer, "WRITE_BEHIND", 1)
 
 
 @pytest.fixture(autouse=True)

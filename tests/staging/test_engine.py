@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from staging.simulated import Killed, assert_copies, awkward_tree, noise, records, rot, snapshot, write_files
 
-from rankwise.staging import chain
+from rankwise.staging import apart, chain
 from rankwise.staging.errors import PeerLost
 from rankwise.staging.plan import Dataset
 
@@ -22,6 +22,13 @@ def source(tmp_path):
     return write_files(tmp_path / "set", {f"part/{n}.bin": noise(MIB // 4, n) for n in range(8)})
 
 
+@pytest.fixture(params=["in a thread", "in a process"])
+def either_reader(request, monkeypatch):
+    if request.param == "in a process":
+        monkeypatch.setattr(apart, "WORTH_IT_FROM_FILES", 0)
+
+
+@pytest.mark.usefixtures("either_reader")
 def test_a_directory_survives_whole_and_is_not_written_to(nodes, tmp_path):
     source = awkward_tree(tmp_path / "set")
     (source / os.fsdecode(b"latin-\xe9")).write_bytes(b"not UTF-8")
@@ -116,6 +123,7 @@ def test_only_a_new_node_receives_and_it_does_so_from_a_warm_one(nodes, tmp_path
     assert records(results, "bytes_received")["n3"] == 0
 
 
+@pytest.mark.usefixtures("either_reader")
 @pytest.mark.parametrize("holder", ["n2", "login"])
 def test_only_a_changed_file_moves(nodes, source, holder):
     source = shutil.copytree(source, nodes.disk(holder) / "set")
@@ -157,7 +165,7 @@ def test_a_file_that_changed_behind_its_mtime_is_staged_afresh(nodes, tmp_path):
     assert_copies(nodes.stage(source / "a.bin"), source)
 
 
-@pytest.mark.usefixtures("every_batch_reports")
+@pytest.mark.usefixtures("every_batch_reports", "either_reader")
 @pytest.mark.parametrize("name", [".", "large.bin"])
 @pytest.mark.parametrize("change", [rot, lambda path: os.truncate(path, 10)], ids=["rewritten", "truncated"])
 def test_a_source_that_changes_during_the_copy_fails(nodes, tmp_path, name, change):

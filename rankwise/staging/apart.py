@@ -1,0 +1,91 @@
+"""Reads a directory of many files in a process of its own.
+
+A small file costs as much Python to read as to write, and threads would take turns at that.
+"""
+
+import contextlib
+import dataclasses
+import fcntl
+import marshal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
+
+from rankwise.staging.errors import StagingError, explain
+from rankwise.staging.manifest import Holdings, Item, lines
+from rankwise.staging.plan import Dataset, Settings
+from rankwise.staging.sources import LocalDirectory, Version
+from rankwise.staging.stream import CHUNK, Batch, Meter
+
+WORTH_IT_FROM_FILES = 3000
+
+
+def batches_apart(source: LocalDirectory, version: Version, holdings: Holdings) -> Iterator[Batch]:
+    """What `source.batches` gives. If this process dies, so does the other, at its next write."""
+    meter, lost = source.meter, list[BaseException]()
+    # -P: nothing is imported from the working directory.
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        assert child.stdin and child.stdout
+        with contextlib.suppress(OSError, AttributeError):  # A whole batch at a time, where Linux allows it.
+            fcntl.fcntl(child.stdout, fcntl.F_SETPIPE_SZ, CHUNK)
+
+        def instruct(pipe: IO[bytes]) -> None:
+            try:
+                with contextlib.suppress(BrokenPipeError), pipe:
+                    _put(pipe, (source.location, dataclasses.asdict(source.settings), dataclasses.asdict(version)))
+                    for line in lines(holdings):
+                        _put(pipe, list(map(tuple, line)))
+            except (StagingError, OSError) as error:
+                lost.append(error)
+
+        instructing = threading.Thread(target=instruct, args=(child.stdin,), daemon=True)
+        instructing.start()
+        try:
+            for message in _messages(child.stdout):
+                if isinstance(message, str):
+                    raise StagingError(message)
+                items, lengths, data, meter.done, read, hashed = message
+                meter.read += read
+                meter.hashed += hashed
+                yield Batch(list(map(Item._make, items)), lengths, data)
+            if status := child.wait():
+                raise StagingError(f"The process that was reading it ended with status {status}.")
+        finally:
+            child.kill()
+        instructing.join()
+    if lost:
+        raise lost[0]
+
+
+def _put(pipe: IO[bytes], message: Any) -> None:
+    data = marshal.dumps(message)
+    pipe.write(len(data).to_bytes(8))
+    pipe.write(data)
+    pipe.flush()
+
+
+def _messages(pipe: IO[bytes]) -> Iterator[Any]:
+    while (size := int.from_bytes(pipe.read(8))) and len(data := pipe.read(size)) == size:
+        yield marshal.loads(data)
+
+
+def _main() -> None:
+    orders, out, meter = _messages(sys.stdin.buffer), sys.stdout.buffer, Meter("", lambda _: None)
+    location, settings, version = next(orders)
+    holdings = Holdings(Item._make(item) for line in orders for item in line)
+    source = LocalDirectory(Dataset(location), Settings(**settings), meter)
+    try:
+        for items, lengths, data in source.batches(Version(**version), holdings, None):
+            _put(out, (list(map(tuple, items)), lengths, data, meter.done, meter.read, meter.hashed))
+            meter.read = meter.hashed = 0
+    except (StagingError, OSError) as error:
+        _put(out, explain(error))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(BrokenPipeError):
+        _main()
