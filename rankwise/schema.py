@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import types
 import typing
 from typing import Any, Literal, TypeVar
@@ -88,3 +89,8 @@ def require_at_least(minimum: float, section: str, **values: float | None) -> No
     for name, value in values.items():
         if value is not None and not value >= minimum:
             raise Refused(f"{section}.{name} must be at least {minimum:g}, not {value:g}.")
+
+
+def literal(text: str) -> str:
+    """`text` escaped so that OmegaConf finds no interpolation in it."""
+    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + r"\${", text)

@@ -18,7 +18,9 @@ SHORTEST = 6
 """Shorter values ("1", "true") are too likely to stand in a log for another reason."""
 
 _WORDS = r"token|secret|password|passwd|passphrase|credentials?|authorization|(?:api|access|private|license)[_-]?key"
-_NAME = re.compile(rf"(?:{_WORDS})(?:[_-]?(?:key|id|\d+))?$|(?:^|[_.-])(?:secret|password)[_.-]|[_-](?:pass|auth)$", re.I)
+_NAME = re.compile(
+    rf"(?:{_WORDS})(?:[_-]?(?:key|id|\d+))?$|(?:^|[_.-])(?:secret|password)[_.-]|[_-](?:pass|auth)$", re.I
+)
 _VARIABLE = re.compile(r"_(?:KEY|PWD|PAT|JWT|DSN|COOKIE|WEBHOOK(?:_URL)?|CONNECTION_STRING)$")
 _TOKENIZER = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|per)[_-]token", re.I)
 _IN_URL = (

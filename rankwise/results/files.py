@@ -33,9 +33,9 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
         scratch.unlink(missing_ok=True)
 
 
-def write_json(path: Path, record: Any) -> None:
+def write_json(path: Path, record: Any, indent: int | None = 1) -> None:
     """Write a dataclass, or plain data."""
-    write_atomically(path, json.dumps(record, indent=1, default=dataclasses.asdict).encode() + b"\n")
+    write_atomically(path, json.dumps(record, indent=indent, default=dataclasses.asdict).encode() + b"\n")
 
 
 def read_json(path: Path) -> Any:
@@ -107,3 +107,12 @@ class Tail:
             return b""
         self._offset += len(data)
         return data
+
+    def skip_to_last(self, size: int) -> int:
+        """Pass over all that is unread but the last `size` bytes, and return how many that was."""
+        try:
+            skipped = max(0, self.path.stat().st_size - size - self._offset)
+        except OSError:
+            return 0
+        self._offset += skipped
+        return skipped

@@ -64,7 +64,9 @@ class AttemptDir:
         self.record = self.path / "attempt.json"
         self.events = self.path / "events.jsonl"
         self.verdict = self.path / "verdict.json"
-        self.console = self.path / "console.log"
+        self.progress = self.path / ".staging-progress.json"
+        self.failed_marker = self.path / ".failed"
+        self.nonce = self.path / ".nonce"
         self.launcher_log = self.path / "launcher.log"
         self.ranks = self.path / "ranks"
         self.nodes = self.path / "nodes"
@@ -86,8 +88,10 @@ class RunDir:
         self.verdict = self.path / "verdict.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
+        self.code = self.path / "code.tar"
         self.scheduler = self.path / "slurm"
         self.ticket = self.path / ".ticket"
+        self.lock = self.path / ".lock"
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.path, number)
@@ -95,3 +99,22 @@ class RunDir:
     def attempts(self) -> list[AttemptDir]:
         names = (path.name for path in self.path.glob("attempts/*"))
         return [self.attempt(number) for number in sorted(int(name) for name in names if name.isdecimal())]
+
+    def entries(self) -> list[Path]:
+        """All that a run may write at its top level."""
+        return [path for path in vars(self).values() if path != self.path] + [self.path / "attempts"]
+
+
+class SweepDir:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path)
+        self.record = self.path / "sweep.json"
+        self.table = self.path / "results.csv"
+        self.verdict = self.path / "verdict.json"
+        self.report = self.path / "report.html"
+
+    def trial(self, name: str) -> RunDir:
+        return RunDir(self.path / name)
+
+    def entries(self) -> list[Path]:
+        return [self.record, self.table]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rankwise.results.layout import RankDir, RunDir
 
 if TYPE_CHECKING:
-    from rankwise.supervisor.client import RemoteFiles
+    from rankwise.supervisor.client import HubClient, RemoteFiles
 
 channel: socket.socket | None = None
 """The bootstrap's end of the socket pair."""
@@ -39,9 +39,40 @@ def rank_dir() -> RankDir | None:
 
 def remote_files() -> "RemoteFiles | None":
     """The way to the real run directory, if `run_dir()` is only a stand-in on this node."""
-    ticket, run = os.environ.get("RANKWISE_REMOTE"), run_dir()
-    if not ticket or run is None:
+    run = run_dir()
+    if run is None or os.environ.get("RANKWISE_RUN_DIR_SHARED") != "0":
         return None
-    from rankwise.supervisor.client import HubClient, RemoteFiles, Ticket
+    from rankwise.supervisor.client import RemoteFiles
 
-    return RemoteFiles(HubClient(Ticket.decode(ticket)), run.path)
+    return RemoteFiles(_hub(), run.path)
+
+
+def supervised() -> bool:
+    return "RANKWISE_HUB" in os.environ
+
+
+def _hub() -> "HubClient":
+    from rankwise.supervisor.client import HubClient
+    from rankwise.supervisor.protocol import Ticket
+
+    return HubClient(Ticket.decode(os.environ["RANKWISE_HUB"]))
+
+
+def _post(tag: str, index: int | None, value: Any) -> Any:
+    with contextlib.closing(_hub()) as hub:
+        return hub.call("post", tag=tag, size=1, index=index, value=value)[0][0]
+
+
+def claim(name: str) -> bool:
+    """True for exactly one caller in the job."""
+    me = os.urandom(8).hex()
+    return bool(_post(f"claim {name}", 0, me) == me)
+
+
+def publish(name: str, value: Any) -> None:
+    _post(f"value {name}", 0, value)
+
+
+def wait_for(name: str) -> Any:
+    """The value that some rank publishes under `name`."""
+    return _post(f"value {name}", None, None)

@@ -1,0 +1,2 @@
+# workflows.stage needs nothing but the keys that every workflow has.
+{}

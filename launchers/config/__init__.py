@@ -1,0 +1,1 @@
+"""From a command line to a validated job: arguments, Hydra composition, and the typed sections."""

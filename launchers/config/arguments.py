@@ -1,0 +1,134 @@
+"""Splits a workflow's command line into Hydra's flags, overrides, and the user's own command."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import rankwise
+from launchers.config.workflow import Workflow
+from rankwise.errors import Refused, nearest
+
+_FLAGS = {
+    "-h": "--help",
+    "-m": "--multirun",
+    "-c": "--cfg",
+    "-cd": "--config-dir",
+    "-cn": "--config-name",
+}
+
+
+@dataclass
+class Arguments:
+    overrides: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+    config_dirs: list[Path] = field(default_factory=list)
+    """In the order in which they are searched."""
+    config_name: str = ""
+    help: bool = False
+    multirun: bool = False
+    show_config: bool = False
+
+
+def built_in_configs() -> Path:
+    """Inside the package when installed from a wheel, and beside it in a checkout."""
+    package = Path(rankwise.__file__).parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def parse(workflow: Workflow, words: list[str]) -> Arguments:
+    arguments = Arguments(config_name=workflow.config_name)
+    rest = list(words)
+    while rest:
+        word = rest.pop(0)
+        if word == "--":
+            arguments.command = rest
+            break
+        if word.startswith("-") and not _is_module(workflow, word, rest):
+            _take_flag(arguments, word, rest)
+        elif "=" in word or word.startswith("~"):
+            arguments.overrides.append(word)
+        else:  # torchrun swallows a "--" that directly follows the module's name.
+            arguments.command = [word, *rest]
+            break
+    if arguments.command and not workflow.takes_command:
+        raise Refused(f"{arguments.command[0]!r} is not KEY=VALUE. To run a script: python -m workflows.run -- SCRIPT")
+    site = [Path(path) for path in os.environ.get("RANKWISE_CONFIG_DIR", "").split(os.pathsep) if path]
+    arguments.config_dirs += [*filter(None, [workflow.config_dir]), *site, built_in_configs()]
+    arguments.config_dirs = [path.expanduser().absolute() for path in arguments.config_dirs]
+    for path in arguments.config_dirs:
+        if not path.is_dir():
+            raise Refused(f"The config directory {path} does not exist. Check --config-dir and $RANKWISE_CONFIG_DIR.")
+    return arguments
+
+
+def _is_module(workflow: Workflow, word: str, rest: list[str]) -> bool:
+    """`-m my.module` is a command that lost its "--". Hydra's -m is followed by an override, a flag or a script."""
+    return workflow.takes_command and word == "-m" and bool(rest) and _looks_like_module(rest[0])
+
+
+def _looks_like_module(word: str) -> bool:
+    return all(part.isidentifier() for part in word.split(".")) and not word.endswith(".py")
+
+
+def _take_flag(arguments: Arguments, word: str, rest: list[str]) -> None:
+    flag, has_value, attached = word.partition("=")
+
+    def value() -> str:
+        if not has_value and not rest:
+            raise Refused(f"{flag} needs a value.")
+        return attached if has_value else rest.pop(0)
+
+    match _FLAGS.get(flag, flag):
+        case "--help":
+            arguments.help = True
+        case "--multirun":
+            arguments.multirun = True
+        case "--cfg":
+            if (part := value()) not in ("job", "all"):
+                raise Refused(f"--cfg cannot be {part!r}. Use --cfg job.")
+            arguments.show_config = True
+        case "--resolve":  # The config is always shown resolved.
+            pass
+        case "--config-dir":
+            arguments.config_dirs.append(Path(value()))
+        case "--config-name":
+            arguments.config_name = value()
+        case _:
+            choices = nearest(flag, _FLAGS.values())
+            raise Refused(f"There is no flag {flag}. {choices} Settings are KEY=VALUE, and a script's flags follow --.")
+
+
+def help_text(workflow: Workflow, arguments: Arguments) -> str:
+    """Made without Hydra, which takes half a second to import."""
+    groups: dict[str, set[str]] = {}
+    for folder in arguments.config_dirs:
+        for path in folder.glob("*/*.yaml"):
+            ours = folder == built_in_configs() and path.parent.name not in ("cluster", "debug")
+            if not ours or workflow.config_name == "train":
+                groups.setdefault(path.parent.name, set()).add(path.stem)
+    listing = "\n".join(f"  {group + '=':<26}{', '.join(sorted(groups[group]))}" for group in sorted(groups))
+    command = " -- SCRIPT|-m MODULE [ARGUMENT ...]" if workflow.takes_command else ""
+    return f"""usage: {workflow.program} [FLAG ...] [KEY=VALUE ...]{command}
+
+{workflow.about}
+
+Groups:
+{listing}
+
+Common keys (--cfg job shows all):
+  cluster.nodes             how many nodes; also .ranks_per_node, .gpus_per_node, .cpus_per_rank
+  cluster.hosts             for cluster=mpi: [n1,n2], or use cluster.hostfile
+  cluster.partition         for cluster=slurm; also .account, .time_min, .mem_gb, .sbatch, .setup
+  data.source               a file, directory, archive or URL to stage; ranks find it in $RANKWISE_DATA
+  run.dir                   where the results go (default: a new directory under results/)
+  run.dry=true              print the sbatch script or mpirun command, and start nothing
+  run.max_restarts          restarts after a failure (default 0)
+  watch.hang_timeout_s      end the job after this long without progress (default 1800)
+
+Flags:
+  -m, --multirun            run one trial for each combination: optim.lr=1e-3,3e-3
+  -c, --cfg job             print the config, and start nothing
+  -cd, --config-dir DIR     look for groups in DIR first, like $RANKWISE_CONFIG_DIR
+  -cn, --config-name NAME   start from NAME.yaml
+
+Exit status: 0 if the job succeeded, 1 if it failed, 2 if it was refused before launch."""

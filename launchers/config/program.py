@@ -1,0 +1,90 @@
+"""Finds the user's program before anything is launched, without running any of it."""
+
+import ast
+import importlib.machinery
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from rankwise.errors import Refused, nearest
+
+MOST_FILES = 200
+
+
+def command_with(command: list[str], args: dict[str, Any]) -> list[str]:
+    """The command, less a leading `python`, and with `+args.NAME=VALUE` appended."""
+    if command and re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])):
+        command = command[2:] if command[1:2] == ["-u"] else command[1:]
+    if not command or command == ["-m"]:
+        raise Refused("There is nothing to run. End the line with -- SCRIPT, or with -- -m MODULE.")
+    for name, value in args.items():
+        values = [] if value is None else value if isinstance(value, list) else [value]
+        command = [*command, f"--{name}", *(str(v).lower() if isinstance(v, bool) else str(v) for v in values)]
+    return command
+
+
+def find_module(name: str, search: list[str]) -> Path | None:
+    """The file of a module, or the folder of a namespace package. Unlike importlib, this imports no parent."""
+    found, locations = None, search
+    for part in name.split("."):
+        spec = importlib.machinery.PathFinder.find_spec(part, locations) if part else None
+        if spec is None:
+            return None
+        locations = list(spec.submodule_search_locations or [])
+        found = Path(spec.origin or locations[0])
+    return found
+
+
+def locate(command: list[str], cwd: Path) -> Path | None:
+    """The file that a command starts. None for a module that only the import system can place."""
+    if command[0] == "-m":
+        name = command[1]
+        found = find_module(f"{name}.__main__", [str(cwd), *sys.path]) or find_module(name, [str(cwd), *sys.path])
+        top = name.partition(".")[0]
+        elsewhere = any(f.find_spec(top, None) for f in sys.meta_path if f is not importlib.machinery.PathFinder)
+        if found is None and not elsewhere:
+            raise Refused(f"There is no module {name} in {cwd} or among the installed packages.")
+        return found
+    script = cwd / command[0]
+    if not script.exists():
+        siblings = [str(Path(command[0]).with_name(path.name)) for path in script.parent.glob("*.py")]
+        advice = nearest(command[0], siblings[:500]) if siblings else "Give a Python script, or -m MODULE."
+        raise Refused(f"The script {command[0]} does not exist in {cwd}. {advice}")
+    if script.is_file() and script.suffix != ".py":
+        with script.open("rb") as file:
+            first = file.readline(200)
+        if b"\0" in first or script.suffix == ".sh" or (first.startswith(b"#!") and b"python" not in first):
+            raise Refused(f"{command[0]} is not a Python script. Shell lines to run before one go in cluster.setup.")
+    return script
+
+
+def imports_mpi4py(start: Path, cwd: Path) -> bool:
+    """Whether the program, or a module of its own project that it imports, cannot do without mpi4py."""
+    roots, queue, seen = [str(start.parent), str(cwd)], [start], {start}
+    for path in queue:
+        try:
+            tree = ast.parse(path.read_bytes())
+        except (OSError, SyntaxError, ValueError):
+            continue
+        for name, level in _imports(tree, optional_too=path == start):
+            if name.partition(".")[0] == "mpi4py":
+                return True
+            found = find_module(name, [str(path.parents[min(level, len(path.parents)) - 1])] if level else roots)
+            if found and found.suffix == ".py" and found not in seen and len(seen) < MOST_FILES:
+                seen.add(found)
+                queue.append(found)
+    return False
+
+
+def _imports(node: ast.AST, *, optional_too: bool) -> list[tuple[str, int]]:
+    """In a library, an import inside a function or a try is one that it may never make."""
+    if isinstance(node, ast.Import):
+        return [(alias.name, 0) for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        base = node.module or ""
+        return [(name.strip("."), node.level) for name in (base, *(f"{base}.{a.name}" for a in node.names))]
+    if isinstance(node, ast.expr) or (isinstance(node, ast.Try | ast.FunctionDef) and not optional_too):
+        return []
+    return [found for child in ast.iter_child_nodes(node) for found in _imports(child, optional_too=optional_too)]

@@ -1,0 +1,116 @@
+"""The batch step: `python -m launchers.slurm.batch RUN_DIR`. It conducts one attempt, and requeues for the next.
+
+The hub lives here and not in a task, since Slurm may kill a whole step at once (PMIx does, when an MPI rank dies).
+"""
+
+import contextlib
+import os
+import signal
+import sys
+
+from launchers import restarts, runs
+from launchers.conductor import Command, Conductor, Launch, Signals, supervisor_command
+from launchers.config import hosts
+from launchers.config.cluster import Cluster
+from launchers.config.planning import cluster_of
+from launchers.follow import say, show_verdict
+from launchers.slurm import endings, queue, reconcile
+from rankwise.diagnosis.render import culprits
+from rankwise.errors import Refused
+from rankwise.job import Job
+from rankwise.results.files import read_tail
+from rankwise.results.layout import RunDir
+
+
+def srun(cluster: Cluster) -> Command:
+    ranks = (cluster.nodes or 1) * (cluster.ranks_per_node or 1)
+    options = [f"--ntasks={ranks}", f"--ntasks-per-node={cluster.ranks_per_node}", "--export=ALL", "--input=none"]
+    options += ["--kill-on-bad-exit=0", "--wait=0"]  # Supervisors end a failed job, once the evidence is safe.
+    if cluster.cpus_per_rank:  # srun 22.05 does not inherit it.
+        options.append(f"--cpus-per-task={cluster.cpus_per_rank}")
+    if cluster.mpi and not any(option.startswith("--mpi") for option in cluster.srun):
+        options.append(f"--mpi={_mpi_plugin()}")
+    task = supervisor_command("SLURM_PROCID", "host=SLURMD_NODENAME", prefix=cluster.prefix)
+    return Command(["srun", *options, *cluster.srun, *task])
+
+
+def _mpi_plugin() -> str:
+    """Open MPI speaks PMIx, and MPICH's family PMI-2. With neither, each rank would be a world of its own."""
+    vendor = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
+    with contextlib.suppress(queue.Unreachable):
+        if "Open MPI" not in queue.ask(sys.executable, "-P", "-c", vendor):
+            return "pmi2"
+    return "pmix"
+
+
+def _job_id() -> str:
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
+
+
+def run_attempt(run: RunDir) -> int:
+    job, job_id, record = Job.load(run), _job_id(), runs.read(run)
+    if record.state == "running" and not reconcile.settle_lost_attempt(job, run, job_id).again:
+        return 1
+    if record.finished:  # Slurm requeued it by itself, after it had ended for good.
+        return int(record.state != "succeeded")
+    print(reconcile.START_MARK, flush=True)
+    cluster = cluster_of(job)
+    nodes = hosts.expand(os.environ["SLURM_JOB_NODELIST"])
+    expected = [node for node in nodes for _ in range(cluster.ranks_per_node or 1)]
+    launch = Launch([srun(cluster)], one_host=len(nodes) == 1, expected_hosts=expected)
+    with Signals().caught() as signals:
+        with Conductor(job, run, launch, signals) as conductor:
+            with runs.editing(run) as record:
+                record.requeues = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+            runs.note_start(run, conductor.attempt.number, job_id)
+            conductor.start()
+            conductor.wait()
+            log = reconcile.batch_log(run, job_id) + read_tail(conductor.attempt.launcher_log)
+            conductor.record.interruption = endings.explain(job_id, conductor.record, log)
+            conductor.hub.save()
+        verdict = runs.settle_attempt(run)
+        decision = restarts.decide_for(job, run, verdict)
+        if decision.again:
+            ended = (
+                f"Attempt {conductor.attempt.number} ended with {verdict.kind}{culprits(verdict)}: {verdict.summary}"
+            )
+            conductor.hub.say("restart", f"{ended}\n  {decision.why}")
+            if not (problem := _requeue(run, job_id, decision.avoid, by_slurm=verdict.kind == "preempted")):
+                return 1
+            verdict.notes.append(f"It could not be requeued: {problem}")
+        runs.conclude(run, verdict)
+    show_verdict(verdict, str(run.report))
+    return int(verdict.kind != "none")
+
+
+def _requeue(run: RunDir, job_id: str, avoid: list[str], *, by_slurm: bool) -> str | None:
+    """Returns what went wrong, if anything did."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A requeue signals this step, and the scontrol that asked for it.
+    with runs.editing(run) as record:
+        record.state, record.owner = "pending", None
+    job = queue.details(job_id)
+    if not (by_slurm and int(job.get("Restarts", 0)) > record.requeues):
+        try:
+            queue.ask("scontrol", "requeue", job_id)
+        except queue.Unreachable as error:
+            return str(error)
+    reconcile.exclude(job_id, avoid)
+    return None
+
+
+def main(directory: str, *trials: str) -> int:
+    """For a job array, `trials` is the file that lists each task's run, one a line."""
+    run = RunDir(directory)
+    if trials:
+        with open(trials[0]) as listing:
+            run = RunDir(run.path / listing.read().split()[int(os.environ["SLURM_ARRAY_TASK_ID"])])
+    try:
+        return run_attempt(run)
+    except Refused as error:
+        say(str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

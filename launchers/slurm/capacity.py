@@ -1,0 +1,58 @@
+"""Refuses a job that the cluster could never start. Slurm would queue some of these for ever."""
+
+import functools
+import re
+import shutil
+
+from launchers.config.cluster import Cluster
+from launchers.slurm import queue
+from rankwise.errors import Refused, nearest
+
+
+@functools.cache
+def _nodes() -> list[list[str]]:
+    try:
+        listing = queue.ask("sinfo", "--noheader", "--all", "--Node", "--format=%P|%N|%c|%m|%G", timeout_s=4)
+    except queue.Unreachable:
+        return []  # sbatch will say what is wrong, if anything is.
+    return [line.split("|") for line in listing.splitlines() if line.count("|") == 4]
+
+
+def _gpus(gres: str) -> int:
+    return sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)*?:(\d+)(?=\(|,|$)", gres)))
+
+
+def check(cluster: Cluster) -> None:
+    for program in ("sbatch", "squeue"):
+        if shutil.which(program) is None:
+            raise Refused(
+                f"cluster=slurm needs {program}, which is not on the PATH. "
+                "Run this on a login node, or leave out cluster=slurm to run on this machine."
+            )
+    if not (rows := _nodes()) or "clusters" in cluster.sbatch:
+        return
+    partitions = {row[0].rstrip("*") for row in rows}
+    wanted = cluster.partition.split(",") if cluster.partition else sorted(partitions)
+    for name in wanted:
+        if name not in partitions:
+            raise Refused(f"There is no partition {name!r} (cluster.partition). {nearest(name, partitions)}")
+    nodes = {
+        name: (int(cpus), int(mb), _gpus(gres)) for part, name, cpus, mb, gres in rows if part.rstrip("*") in wanted
+    }
+    where = f"partition {cluster.partition}" if cluster.partition else "the cluster"
+    if (cluster.nodes or 1) > len(nodes):
+        raise Refused(f"cluster.nodes is {cluster.nodes}, and {where} has {len(nodes)} nodes. Ask for fewer.")
+    if isinstance(cluster.hosts, list) and (unknown := [host for host in cluster.hosts if host not in nodes]):
+        raise Refused(
+            f"There is no node {unknown[0]} in {where} (cluster.hosts). {nearest(unknown[0], list(nodes)[:50])}"
+        )
+    ranks, cpus = cluster.ranks_per_node or 1, cluster.cpus_per_rank or 1
+    needs = (
+        (ranks * cpus, f"cluster.ranks_per_node x cluster.cpus_per_rank is {ranks} x {cpus} = {ranks * cpus}", "CPUs"),
+        ((cluster.mem_gb or 0) * 1024, f"cluster.mem_gb is {cluster.mem_gb or 0:g}", "MiB"),
+        (cluster.gpus_per_node or 0, f"cluster.gpus_per_node is {cluster.gpus_per_node}", "GPUs"),
+    )
+    for index, (needed, asked, unit) in enumerate(needs):
+        most = max(node[index] for node in nodes.values())
+        if needed > most and "overcommit" not in cluster.sbatch:
+            raise Refused(f"{asked}, and the largest node in {where} has {most} {unit}. Ask for less.")

@@ -1,0 +1,129 @@
+"""The sbatch script, written by submitit from plain options."""
+
+import contextlib
+import math
+import os
+import re
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from launchers.config.cluster import Cluster
+from rankwise.errors import Refused
+from rankwise.secrets import PREFIX, Secrets
+from rankwise.supervisor.processes import python
+
+DEFAULT_TIME_MIN = 60
+LONGEST_WARNING_S = 180
+_SETUP_VARIABLE = f"{PREFIX}SETUP"
+_OURS = {
+    "nodes": "cluster.nodes",
+    "ntasks": "cluster.nodes and cluster.ranks_per_node",
+    "ntasks-per-node": "cluster.ranks_per_node",
+    "cpus-per-task": "cluster.cpus_per_rank",
+    "gpus-per-task": "cluster.gpus_per_node, since binding a task to one GPU breaks set_device(LOCAL_RANK)",
+    "array": "-m, to sweep",
+    "output": "run.dir",
+    "error": "run.dir",
+    "signal": "cluster.warning_s and run.warning_signal",
+}
+_OF_THE_ENCLOSING_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMI|PMIX)_(?!CONF|JWT|CLUSTERS|MPI_TYPE).*")
+
+
+def options(cluster: Cluster) -> dict[str, Any]:
+    """sbatch's options, by their long names."""
+    extra = {name.lstrip("-").replace("_", "-"): value for name, value in cluster.sbatch.items()}
+    for name in extra:
+        if name in _OURS:
+            raise Refused(f"cluster.sbatch.{name} is rankwise's to set. Use {_OURS[name]}.")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
+            raise Refused(f"cluster.sbatch has the key {name!r}. Give an option's long name, such as qos.")
+    time_min = int(cluster.time_min or DEFAULT_TIME_MIN)
+    # Slurm may send the warning a minute early, so a short job must not ask for it much earlier still.
+    warning_s = cluster.warning_s or (LONGEST_WARNING_S if "time" in extra else min(LONGEST_WARNING_S, time_min * 6))
+    hosts = cluster.hosts if isinstance(cluster.hosts, list) else []
+    chosen = {
+        "nodes": cluster.nodes,
+        "ntasks-per-node": cluster.ranks_per_node,
+        "cpus-per-task": cluster.cpus_per_rank,
+        "gpus-per-node": cluster.gpus_per_node or None,
+        "mem": cluster.mem_gb and f"{math.ceil(cluster.mem_gb * 1024)}M",
+        "time": time_min,
+        "partition": cluster.partition,
+        "account": cluster.account,
+        "nodelist": ",".join(hosts) or None,
+        "signal": f"USR2@{warning_s}",
+        "requeue": "no-requeue" not in extra,
+        "no-kill": True,  # When a node is lost, what happens next is for the verdict to decide.
+        **extra,
+    }
+    chosen = {name: value for name, value in chosen.items() if value is not None and value is not False}
+    for name, value in chosen.items():
+        if "\n" in str(value) or "\r" in str(value):
+            raise Refused(f"The value of sbatch's --{name} has a line break: {value!r}.")
+    return chosen
+
+
+class Script(submitit.SlurmExecutor):
+    """submitit's executor, starting our batch program in place of a pickled function.
+
+    The job then holds no pickle, imports nothing from the working directory, and handles its own signals.
+    """
+
+    def __init__(self, name: str, cluster: Cluster, secrets: Secrets, folder: Path, **more_options: Any) -> None:
+        if re.search(r"[%\\\n\r]", str(folder)):
+            raise Refused(f"Slurm would misread the %, \\ or line break in {folder.parent}. Choose another run.dir.")
+        super().__init__(folder)
+        self._variables = secrets.variables
+        setup = cluster.setup_lines
+        if secrets.conceal(setup) != setup:
+            self._variables[_SETUP_VARIABLE] = "\n".join(setup)
+            setup = [f'eval "${_SETUP_VARIABLE}"  # cluster.setup holds a secret, so it travels in the environment.']
+        log = folder / ("%A_%a.log" if "array" in more_options else "%j.log")
+        chosen = {"job-name": name, **options(cluster), "output": log, **more_options}
+        # submitit's own defaults are named with underscores: the same names replace them.
+        chosen = {key if key == "open-mode" else key.replace("-", "_"): value for key, value in chosen.items()}
+        self.update_parameters(
+            setup=setup, use_srun=False, stderr_to_stdout=True, wckey=None, additional_parameters=chosen
+        )
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 2  # A dry run needs no Slurm. A real one has been checked for it.
+
+    def text(self, *batch_arguments: object) -> str:
+        return self._make_submission_file_text(_command(batch_arguments), "")
+
+    def send(self, *batch_arguments: object) -> str:
+        """Submit it, and return the job's id."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with _environment(self._variables):
+                job_id = self._submit_command(_command(batch_arguments)).job_id
+        except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
+            raise Refused(f"Slurm refused the job: {' '.join(str(error).split())}") from None
+        finally:
+            for link in self.folder.glob(".submission_file_*"):
+                link.unlink()
+        return job_id
+
+
+def _command(arguments: tuple[object, ...]) -> str:
+    return "exec " + shlex.join(python("launchers.slurm.batch", *arguments))
+
+
+@contextlib.contextmanager
+def _environment(added: dict[str, str]) -> Iterator[None]:
+    """sbatch passes on its environment. Inside another job, that job's variables would reshape this one."""
+    before = dict(os.environ)
+    for name in filter(_OF_THE_ENCLOSING_JOB.fullmatch, before):
+        del os.environ[name]
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)

@@ -1,0 +1,101 @@
+"""A job: everything that its ranks need, as plain data. It is frozen at submission, in job.json."""
+
+import dataclasses
+import os
+import signal
+from dataclasses import dataclass, field
+from typing import Any
+
+from rankwise import schema
+from rankwise.errors import Refused, nearest
+from rankwise.results.files import FORMAT, read_json, write_json
+from rankwise.results.layout import RunDir
+from rankwise.secrets import Secrets, reveal
+from rankwise.staging.plan import Plan
+
+
+@dataclass
+class Run:
+    """The `run.*` keys."""
+
+    dir: str | None = None
+    wait: bool = True
+    dry: bool = False
+    max_restarts: int = 0
+    max_requeues: int = 3
+    start_timeout_s: float = 300
+    warning_signal: str = "USR2"
+    env: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        schema.require_at_least(0, "run", max_restarts=self.max_restarts, max_requeues=self.max_requeues)
+        schema.require_at_least(1, "run", start_timeout_s=self.start_timeout_s)
+        self.warning_signal = self.warning_signal.upper().removeprefix("SIG")
+        if self.warning_signal not in (choices := ("USR1", "USR2", "TERM", "INT", "HUP")):
+            raise Refused(
+                f"run.warning_signal cannot be {self.warning_signal}. {nearest(self.warning_signal, choices)}"
+            )
+
+    @property
+    def warning(self) -> signal.Signals:
+        return signal.Signals[f"SIG{self.warning_signal}"]
+
+
+@dataclass
+class Watch:
+    """The `watch.*` keys."""
+
+    hang_timeout_s: float | None = 1800
+    node_timeout_s: float = 30
+
+    def __post_init__(self) -> None:
+        schema.require_at_least(1, "watch", hang_timeout_s=self.hang_timeout_s)
+        schema.require_at_least(3, "watch", node_timeout_s=self.node_timeout_s)
+
+    @property
+    def warn_after_s(self) -> float:
+        """Early enough to take stacks before NCCL's watchdog aborts the ranks that wait."""
+        return 120 if self.hang_timeout_s is None else min(120, self.hang_timeout_s / 2)
+
+
+@dataclass
+class Debug:
+    """The `debug.*` keys, which the `debug` group sets."""
+
+    core: bool = False
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Job:
+    format: int = FORMAT
+    name: str
+    id: str
+    """Unique to the run, and the same in all its attempts."""
+    cwd: str
+    command: list[str] = field(default_factory=list)
+    """A script and its arguments, or `-m`, a module and its arguments."""
+    function: str | None = None
+    """Or else `module:name`, to be called with the config. With neither, the job only stages its data."""
+    world_size: int
+    threads_per_rank: int | None = 1
+    """OMP_NUM_THREADS, unless the user has set it. None for all the cores."""
+    interface: str | None = None
+    run: Run
+    watch: Watch
+    debug: Debug
+    staging: Plan
+    config: dict[str, Any]
+
+    def secrets(self) -> Secrets:
+        return Secrets(os.environ, {"config": self.config, "command": self.command})
+
+    def save(self, run: RunDir) -> None:
+        write_json(run.job, self.secrets().conceal(dataclasses.asdict(self)))
+
+    @classmethod
+    def load(cls, run: RunDir, *, with_secrets: bool = True) -> "Job":
+        data = read_json(run.job)
+        if data is None:
+            raise Refused(f"{run.job} is missing or damaged, so this run cannot be started again.")
+        return schema.load(cls, reveal(data, os.environ) if with_secrets else data, ignore_unknown=True)

@@ -1,0 +1,213 @@
+"""The JSON records of a run directory. Fields may be added, with defaults; none may be renamed or removed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rankwise.results.files import FORMAT
+from rankwise.results.frame import Frame
+
+State = Literal["pending", "running", "succeeded", "failed", "cancelled"]
+
+FATAL_SIGNALS = {
+    "Segmentation fault": "SIGSEGV",
+    "Aborted": "SIGABRT",
+    "Bus error": "SIGBUS",
+    "Floating": "SIGFPE",
+    "Illegal instruction": "SIGILL",
+}
+"""The signals of a native crash, by the words that follow "Fatal Python error: " in fault.txt."""
+
+
+@dataclass(kw_only=True)
+class RunRecord:
+    """run.json"""
+
+    format: int = FORMAT
+    state: State = "pending"
+    job_id: str | None = None
+    name: str = ""
+    launcher: str = ""
+    world_size: int = 0
+    attempts: int = 0
+    first_attempt: int = 1
+    """The attempt from which restarts are counted: `rankwise resume` begins a new count."""
+    requeues: int = 0
+    """The scheduler's count when the last attempt began. If it has grown since, that attempt is over."""
+    created: float = 0
+    ended: float | None = None
+    owner: "Owner | None" = None
+    result: Any = None
+    """What the workflow's function returned on rank 0."""
+
+    @property
+    def finished(self) -> bool:
+        return self.state not in ("pending", "running")
+
+
+@dataclass
+class Owner:
+    """The process that will finish run.json. If it is gone, a state of `running` is stale."""
+
+    host: str
+    pid: int
+
+
+Reason = Literal["failure", "hang", "lost", "start_timeout", "staging", "signal", "launcher"]
+
+
+@dataclass
+class Interruption:
+    """What the cluster or the user did to the job."""
+
+    kind: Literal["cancelled", "preempted", "time_limit", "node_failure"]
+    detail: str
+    hosts: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class AttemptRecord:
+    """attempt.json: what the hub saw."""
+
+    format: int = FORMAT
+    started: float
+    ended: float | None = None
+    hosts: list[str | None]
+    """By rank. None for a rank whose supervisor never came."""
+    expected_hosts: list[str] = field(default_factory=list)
+    """By rank, where the launcher knows it beforehand."""
+    cwd: str = ""
+    reason: Reason | None = None
+    """Why the hub ended the job, if it did."""
+    detail: str = ""
+    failed: list[int] = field(default_factory=list)
+    """The ranks that failed before the stop order, in the order the hub heard of it."""
+    silent: list[int] = field(default_factory=list)
+    """The ranks whose supervisors stopped answering, without closing their connections."""
+    vanished: list[int] = field(default_factory=list)
+    """The ranks whose supervisors closed their connections without a word."""
+    staging: bool = False
+    """Data is being staged, and no rank has started."""
+    stalled: bool = False
+    """No rank has made progress since the stacks were last taken."""
+    signalled: bool = False
+    """A signal from outside asked the job to end."""
+    warned: bool = False
+    """A signal from outside said that the job's time is nearly up."""
+    succeeded: bool = False
+    """Every supervisor reported that its rank had exited 0. It stands in for exit records on a full disk."""
+    staging_error: "StagingFailure | None" = None
+    launcher_exit: int | None = None
+    interruption: Interruption | None = None
+
+
+@dataclass
+class StagingFailure:
+    message: str
+    hosts: list[str]
+    echo: bool = False
+
+
+@dataclass(kw_only=True)
+class ErrorRecord:
+    """A line of errors.jsonl: an exception that nothing caught, or a call of sys.exit."""
+
+    type: str
+    message: str
+    frames: list[Frame]
+    causes: list[str] = field(default_factory=list)
+    """`Type: message` of the exceptions that led to this one, nearest first."""
+    thread: str | None = None
+    """Set if it ended a thread only."""
+    kind: str | None = None
+    """With `evidence`, what a `Diagnosed` exception said of itself."""
+    evidence: list[str] = field(default_factory=list)
+    time: float = 0
+    late: bool = False
+    """It came after a stop order or a signal, which may have caused it."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+@dataclass(kw_only=True)
+class ExitRecord:
+    """exit.json"""
+
+    format: int = FORMAT
+    rank: int
+    host: str
+    pid: int | None = None
+    """None if the job ended before the rank was started."""
+    code: int | None = None
+    signal: str | None = None
+    time: float = 0
+    stopped: bool = False
+    """It was still healthy when the stop order came."""
+    signalled: str | None = None
+    """The signal from outside that its supervisor passed on to it."""
+    returned: bool = False
+    """The program reached its end, or called sys.exit(0)."""
+    exit_frames: list[Frame] = field(default_factory=list)
+    interrupted: bool = False
+    """It left early because it was asked to, and expects to be resumed."""
+    harmless: bool = False
+    """It had finished, and was then aborted by a library's thread that outlived the interpreter."""
+    peak_memory_bytes: int = 0
+    memory_bytes: int = 0
+    memory_limit_bytes: int | None = None
+    oom_kills: int = 0
+    free_bytes: dict[str, int] = field(default_factory=dict)
+    """After a failure: the space left in /dev/shm, and in the working and temporary directories."""
+    gpus: list[dict[str, Any]] = field(default_factory=list)
+    xids: list[str] = field(default_factory=list)
+    core: str | None = None
+
+    @property
+    def succeeded(self) -> bool:
+        return self.code == 0 or self.harmless
+
+
+@dataclass
+class ThreadStack:
+    frames: list[Frame]
+    """The native frames below the last line of Python, then the Python frames."""
+    main: bool = False
+    holds_gil: bool = False
+    crashed: bool = False
+
+
+@dataclass
+class ProcessStacks:
+    pid: int
+    state: str = ""
+    threads: list[ThreadStack] = field(default_factory=list)
+
+
+@dataclass
+class Collective:
+    """An entry of torch's flight recorder."""
+
+    group: str
+    sequence: int
+    name: str
+    sizes: str
+    finished: bool
+    point_to_point: bool = False
+
+
+@dataclass(kw_only=True)
+class StacksRecord:
+    """stacks.json: the last look at a rank, taken during a stall, on request, or as it crashed."""
+
+    format: int = FORMAT
+    time: float
+    processes: list[ProcessStacks] = field(default_factory=list)
+    """The rank first, then its descendants."""
+    collectives: list[Collective] | None = None
+    """The latest entries, oldest first. None if the rank could not answer."""
+    handling: ErrorRecord | None = None
+    """The exception that the main thread was in the middle of handling."""
+    returned: bool = False
+    problem: str = ""
+    """Why there are no native frames, if there are none."""

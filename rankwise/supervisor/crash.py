@@ -1,0 +1,67 @@
+"""In a rank: makes a native crash leave both its stacks, with no core file and no compiled code of ours.
+
+faulthandler writes the Python stacks to a pipe, then hands the signal to the handler that was there before it. We
+make that handler libc's `pause`. So the crashed thread stays where it fell, while the supervisor, woken by the pipe,
+reads its native frames from outside. The supervisor then repeats the signal, and the rank dies of it as usual.
+"""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import sys
+from typing import Any
+
+FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
+DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGINFO
+"""Makes faulthandler write the stacks of a live rank, where they cannot be read from outside."""
+
+_enable, _disable = faulthandler.enable, faulthandler.disable
+
+
+def arm(pipe: int) -> None:
+    _disable()
+    libc = ctypes.CDLL(None)
+    # sysv_signal resets the handler on entry and leaves the signal unblocked, so that the repeat is fatal.
+    if hasattr(libc, "sysv_signal"):
+        for number in FATAL:
+            libc.sysv_signal(number, libc.pause)
+    _enable(pipe)
+    faulthandler.register(DUMP_SIGNAL, pipe)
+    faulthandler.enable, faulthandler.disable = _enable_for_user, _disarm
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _disarm() -> Any:
+    """Nobody would end the pause of a crash that the supervisor does not hear of."""
+    was_enabled = _disable()
+    faulthandler.enable, faulthandler.disable = _enable, _disable
+    libc = ctypes.CDLL(None)
+    for number in FATAL:
+        libc.signal(number, None)
+    return was_enabled
+
+
+def _enable_for_user(file: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Stacks meant for standard error reach the rank's log already. A file of the user's own takes over."""
+    if file not in (None, 2, sys.stderr, sys.__stderr__):
+        _disarm()
+        _enable(file, *args, **kwargs)
+
+
+def _after_fork() -> None:
+    """A child's crash is not the rank's: its stack goes to the log, and it dies at once."""
+    if faulthandler.enable is _enable:
+        return
+    _disarm()
+    _enable(2)
+    # A DataLoader worker replaces these handlers with ones that print no stack. Go back in front of them.
+    handling: Any = sys.modules.get("torch.utils.data._utils.signal_handling")
+    if install := getattr(handling, "_set_worker_signal_handlers", None):
+
+        def install_behind_ours() -> None:
+            _disable()
+            install()
+            _enable(2)
+
+        handling._set_worker_signal_handlers = install_behind_ours

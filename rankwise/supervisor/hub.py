@@ -1,0 +1,280 @@
+"""The hub: the one process that hears every supervisor of an attempt, and writes down what only it can know."""
+
+import contextlib
+import dataclasses
+import errno
+import json
+import os
+import resource
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import zmq
+
+from rankwise import schema
+from rankwise.errors import Refused
+from rankwise.job import Job
+from rankwise.results.files import append_line, write_atomically, write_json
+from rankwise.results.layout import AttemptDir, RunDir
+from rankwise.results.records import AttemptRecord
+from rankwise.supervisor import network, seating
+from rankwise.supervisor.protocol import HEARTBEAT_S, Orders, Seat, Status, Ticket, Welcome, encode
+from rankwise.supervisor.referee import Referee
+from rankwise.supervisor.services import Board, FileService
+from rankwise.supervisor.stager import Stager, Task
+from rankwise.wire import keyed_socket, new_key
+
+TICK_S = 0.05
+SUSPENDED_S = 1.0
+"""A longer gap between two turns of the loop was a suspension, or a stalled disk, and does not count as time."""
+
+Caller = tuple[bytes, int]
+
+
+class Hub:
+    def __init__(
+        self,
+        job: Job,
+        run: RunDir,
+        attempt: AttemptDir,
+        *,
+        one_host: bool,
+        expected_hosts: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        offers_sources: bool = False,
+    ) -> None:
+        """With `offers_sources`, this host takes part in staging even if it runs no ranks."""
+        self.record = AttemptRecord(
+            started=time.time(), hosts=[None] * job.world_size, expected_hosts=list(expected_hosts), cwd=job.cwd
+        )
+        self.referee = Referee(job, self.record, self.say)
+        self.cancel_requested = False
+        self._job, self._run, self._attempt = job, run, attempt
+        self._offers_sources = offers_sources
+        self._files, self._board = FileService(run, attempt), Board()
+        self._routes: dict[int, bytes] = {}
+        self._seats: list[Seat] = []
+        self._data: dict[str, dict[str, str]] = {}
+        self._stager: Stager | None = None
+        self._dump_callers: dict[Caller, int] = {}
+        self._release: int | None = None
+        self._announced: tuple[object, ...] = ()
+        self._saved: AttemptRecord | None = None
+        self._clock = time.monotonic()
+        self._next_tick = self._next_chore = 0.0
+        _allow_connections(3 * job.world_size)
+        self.ticket = self._bind([network.LOOPBACK] if one_host else network.own_addresses(job.interface))
+        nonce = os.urandom(12).hex()
+        self._welcome = dataclasses.asdict(Welcome(job, str(run.path), attempt.number, nonce, dict(environment or {})))
+        write_atomically(attempt.nonce, nonce.encode())
+        write_atomically(run.ticket, self.ticket.encode().encode(), mode=0o600)
+        self.save()
+
+    def _bind(self, addresses: list[str]) -> Ticket:
+        key = new_key()
+        self._socket = keyed_socket(zmq.ROUTER, key, server=True)
+        self._socket.router_mandatory = True  # So that sending tells us who has hung up.
+        self._socket.backlog = 4096
+        self._socket.rcvhwm = self._socket.sndhwm = 32
+        self._socket.bind(f"tcp://{addresses[0] if len(addresses) == 1 else '*'}:*")
+        return Ticket(addresses, int(self._socket.last_endpoint.rpartition(b":")[2]), key)
+
+    def say(self, event: str, message: str | None, **details: Any) -> None:
+        """Add to the timeline. Whoever follows the job is shown the events that have a message."""
+        line = {"time": round(time.time(), 3), "event": event, **details} | ({"message": message} if message else {})
+        with contextlib.suppress(OSError):
+            append_line(self._attempt.events, line)
+
+    def save(self) -> None:
+        if self.record != self._saved:
+            with contextlib.suppress(OSError):
+                write_json(self._attempt.record, self.record)
+                self._saved = dataclasses.replace(self.record, hosts=[*self.record.hosts], failed=[*self.record.failed])
+
+    def turn(self, seconds: float = TICK_S) -> None:
+        """Serve the supervisors for a moment."""
+        self._socket.poll(int(seconds * 1000))
+        now = time.monotonic()
+        self.referee.now += min(now - self._clock, SUSPENDED_S)
+        self._clock = now
+        while time.monotonic() < now + 4 * TICK_S and self._socket.poll(0):
+            self._serve(self._socket.recv_multipart())
+        # A tick looks at every rank, so a large job has fewer of them.
+        if now >= self._next_tick and not self.referee.over:
+            self._next_tick = now + min(4 * TICK_S, self._job.world_size / 5000)
+            self._advance()
+
+    def _advance(self) -> None:
+        referee = self.referee
+        if referee.stop_grace_s is None and not referee.started:
+            self._prepare_start()
+        if referee.now >= self._next_chore:
+            self._next_chore = referee.now + HEARTBEAT_S / 2
+            self.find_closed(quiet_s=1.2 * HEARTBEAT_S)
+            self._publish_staging_progress()
+            self.save()
+        referee.tick()
+        for caller, number in list(self._dump_callers.items()):
+            if referee.dump_is_in(number):
+                self._answer(caller, value=self._dump_callers.pop(caller))
+        self._announce()
+
+    def _prepare_start(self) -> None:
+        members = self.referee.members
+        if len(members) < self._job.world_size:
+            return
+        if not self._seats:
+            self._seat([members[rank].status for rank in range(len(members))])
+        if self._stager and self._stager.error and not self.record.staging_error:
+            self.referee.note_staging_error(self._stager.error)
+        self._data = {m.status.host: m.status.data for m in members.values() if m.status.data is not None}
+        if len(self._data) == self._seats[0].nodes or not self._job.staging.datasets:
+            self.referee.start()
+            self.record.staging = False
+            self.say("started", None)
+            self.save()
+
+    def _seat(self, members: list[Status]) -> None:
+        elsewhere = all(member.address != member.hub_address for member in members)
+        visitors = [socket.gethostname()] if self._offers_sources and elsewhere and self._job.staging.datasets else []
+        self._seats = seating.seats(self._job, self._attempt.number - 1, members, visitors)
+        self.record.staging = bool(self._job.staging.datasets)
+        self.say("staging" if self.record.staging else "joined", None)
+        if visitors:
+            hosts, address = self._seats[0].stagers, seating.hub_host_address(members)
+            task = Task(self._job.staging, self.ticket, len(hosts) - 1, hosts, address, keep=False)
+            self._stager = Stager(task, {**os.environ, **self._job.run.env}, lambda: None)
+
+    def _publish_staging_progress(self) -> None:
+        """That of the node which is furthest behind."""
+        reports = [m.status.staging for m in self.referee.members.values() if m.status.staging]
+        with contextlib.suppress(OSError):
+            if reports:
+                write_json(self._attempt.progress, min(reports, key=lambda r: r["done"] / (r["total"] or float("inf"))))
+            else:
+                self._attempt.progress.unlink(missing_ok=True)
+
+    def find_closed(self, quiet_s: float) -> None:
+        """Find the supervisors, among those quiet for so long, whose connections have closed."""
+        for rank, member in self.referee.members.items():
+            if self.referee.now - member.heard >= quiet_s:
+                member.closed = not self._send_orders(rank)
+
+    def _orders(self, rank: int) -> Orders:
+        referee, status = self.referee, self.referee.members[rank].status
+        waiting = status.phase in ("joined", "staging")
+        return Orders(
+            seat=self._seats[rank] if self._seats and waiting else None,
+            start=self._data.get(status.host, {}) if referee.started and waiting else None,
+            dump=referee.dump,
+            warn=self.record.warned,
+            stop_grace_s=referee.stop_grace_s,
+            release=self._release,
+        )
+
+    def _send_orders(self, rank: int) -> bool:
+        return self._send(self._routes[rank], {"orders": self._orders(rank)})
+
+    def _announce(self) -> None:
+        referee = self.referee
+        state = (
+            bool(self._seats),
+            referee.started,
+            referee.dump,
+            self.record.warned,
+            referee.stop_grace_s,
+            self._release,
+        )
+        if state != self._announced:
+            self._announced = state
+            for rank in self._routes:
+                self._send_orders(rank)
+            self.save()
+
+    def _send(self, route: bytes, header: dict[str, Any], payload: bytes = b"") -> bool:
+        """Whether the peer is still connected. A peer that is not reading loses the message, and asks again."""
+        try:
+            self._socket.send_multipart([route, encode(header), payload], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != errno.EHOSTUNREACH
+        return True
+
+    def _answer(self, caller: Caller, payload: bytes = b"", **fields: Any) -> None:
+        self._send(caller[0], {"id": caller[1], **fields}, payload)
+
+    def _serve(self, parts: list[bytes]) -> None:
+        caller = (parts[0], 0)
+        try:
+            route, header, payload = parts
+            request = json.loads(header)
+            caller = (route, request.pop("id", 0))
+            self._dispatch(caller, request.pop("op"), request, payload)
+        except OSError as error:
+            self._answer(caller, error=error.strerror or str(error), errno=error.errno)
+        except (Refused, ValueError, TypeError, LookupError, AttributeError) as error:
+            self._answer(caller, error=f"the hub cannot read this request: {error}", errno=errno.EINVAL)
+
+    def _dispatch(self, caller: Caller, op: str, request: dict[str, Any], payload: bytes) -> None:
+        match op:
+            case "status":
+                status = schema.load(Status, request["status"])
+                self._check_rank(status.rank)
+                self._routes[status.rank] = caller[0]
+                self.referee.hear(status)
+                self._send_orders(status.rank)
+            case "ping":
+                self._answer(caller, value=None)
+            case "join":
+                self._check_rank(request["rank"])
+                self._answer(caller, value=self._welcome)
+            case "post":
+                ready, values = self._board.post(caller, **request)
+                for waiter in ready:
+                    self._answer(waiter, value=values)
+                if not ready:
+                    self._answer(caller)
+            case "dump":
+                if caller not in self._dump_callers:
+                    self._dump_callers[caller] = self.referee.order_dump()
+                self._answer(caller)
+            case "cancel":
+                self.cancel_requested = True
+                self._answer(caller, value=None)
+            case "read":
+                self._answer(caller, self._files.read(**request), value=None)
+            case "write":
+                self._files.write(payload, **request)
+                self._answer(caller, value=None)
+            case "rename" | "names" | "remove":
+                self._answer(caller, value=getattr(self._files, op)(**request))
+            case _:
+                raise ValueError(f"there is no call {op!r}")
+
+    def _check_rank(self, rank: int) -> None:
+        if not 0 <= rank < self._job.world_size:
+            raise ValueError(f"the launcher started rank {rank}, but the job has {self._job.world_size} ranks")
+
+    def release(self, status: int) -> None:
+        """Let the supervisors exit. Call `turn` until they have, for the sake of any that missed this."""
+        self._release = status
+        self.referee.stop_grace_s = 0
+        self._announce()
+
+    def close(self) -> None:
+        if self._stager:
+            self._stager.kill()
+        self._socket.close(linger=100)
+        for path in (self._run.ticket, self._attempt.nonce, self._attempt.progress, self._attempt.failed_marker):
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def _allow_connections(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 512
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard == resource.RLIM_INFINITY else min(wanted, hard), hard)
+        )

@@ -1,0 +1,107 @@
+"""What supervisors and the hub say to each other.
+
+Each side always sends its whole state, never a change to it. So a message that is lost or repeated does no harm, and
+a broken connection needs no recovery.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from rankwise.job import Job
+from rankwise.results.records import StagingFailure
+
+HEARTBEAT_S = 1.0
+TICKET_VARIABLE = "RANKWISE_TICKET"
+
+Failure = Literal["cause", "echo", "timeout"]
+
+
+@dataclass
+class Ticket:
+    """What it takes to reach a hub. It holds the key: keep it out of command lines and readable files."""
+
+    addresses: list[str]
+    port: int
+    key: str = field(repr=False)
+
+    def encode(self) -> str:
+        return json.dumps(vars(self))
+
+    @classmethod
+    def decode(cls, text: str) -> "Ticket":
+        return cls(**json.loads(text))
+
+
+@dataclass
+class Welcome:
+    """The answer to a supervisor's "join"."""
+
+    job: Job
+    run_dir: str
+    attempt: int
+    nonce: str
+    """Also written in the attempt's folder. A node that can read it there shares the run directory."""
+    environment: dict[str, str]
+    """The submitter's variables, where the launcher does not pass them on."""
+
+
+@dataclass
+class Status:
+    """From a supervisor, at each heartbeat and at each change."""
+
+    rank: int
+    host: str
+    address: str
+    """This host's address on the way to the hub."""
+    hub_address: str
+    port: int
+    """Held by rank 0 for the process group's store."""
+    phase: Literal["joined", "staging", "running", "exited", "done"] = "joined"
+    data: dict[str, str] | None = None
+    """From the supervisor that stages for its node: the variables that name the staged copies."""
+    staging: dict[str, Any] | None = None
+    staging_error: StagingFailure | None = None
+    warnings: list[str] = field(default_factory=list)
+    step: int | None = None
+    activity: int = 0
+    """Grows whenever the rank prints, joins a collective, or reads or writes a file."""
+    returned: bool = False
+    failure: Failure | None = None
+    signal: str | None = None
+    """A signal that came from outside."""
+    warned: bool = False
+    """A signal from outside said that the job's time is nearly up."""
+    dumped: int = 0
+    stopping: bool = False
+    succeeded: bool = False
+
+
+@dataclass
+class Seat:
+    """A rank's place in the job, known once all have joined."""
+
+    variables: dict[str, str]
+    stager: int | None
+    """For the first rank of a node, the node's index among `stagers`."""
+    stagers: list[str]
+    address: str
+    nodes: int
+
+
+@dataclass
+class Orders:
+    """From the hub, in answer to each status and at each change."""
+
+    seat: Seat | None = None
+    start: dict[str, str] | None = None
+    """Start the rank, with these variables added."""
+    dump: int = 0
+    warn: bool = False
+    stop_grace_s: float | None = None
+    release: int | None = None
+    """The hub has all the evidence: exit with this status."""
+
+
+def encode(header: dict[str, Any]) -> bytes:
+    return json.dumps(header, default=vars).encode()

@@ -1,0 +1,154 @@
+"""In a rank: tells the supervisor of progress and exceptions, and answers its questions."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import sys
+import threading
+import traceback
+from types import FrameType
+from typing import Any
+
+from rankwise.errors import Diagnosed
+from rankwise.supervisor import link
+
+INTERVAL_S = 0.5
+LONGEST_MESSAGE = 16 << 10
+DEEPEST = 200
+LATEST_COLLECTIVES = 12
+_OURS = (os.path.dirname(__file__) + os.sep, "<frozen runpy>")
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """The fields of an ErrorRecord."""
+    chain = [error]
+    while len(chain) < 8 and (earlier := _earlier(chain[-1])) and earlier not in chain:
+        chain.append(earlier)
+    record = {
+        "type": _type_name(error),
+        "message": _message(error),
+        "frames": _frames(list(traceback.walk_tb(error.__traceback__))[::-1]),
+        "causes": [f"{_type_name(cause)}: {_message(cause)}" for cause in chain[1:]],
+    }
+    if isinstance(error, Diagnosed):
+        record.update(kind=error.kind, evidence=error.evidence)
+    return record
+
+
+def _earlier(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup):
+        return error.exceptions[0]
+    return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def _type_name(error: BaseException) -> str:
+    cls = type(error)
+    return cls.__qualname__ if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def _message(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        return "<str() of the exception failed>"
+    half = LONGEST_MESSAGE // 2
+    return text if len(text) <= LONGEST_MESSAGE else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _frames(innermost_first: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    return [
+        {"file": frame.f_code.co_filename, "line": line or 0, "function": frame.f_code.co_name}
+        for frame, line in innermost_first[:DEEPEST]
+        if not frame.f_code.co_filename.startswith(_OURS)
+    ]
+
+
+def report_fatal(error: BaseException) -> None:
+    """With the last collectives: if the error is only an echo, they may show which rank fell out of step."""
+    link.send("error", **describe(error), collectives=_flight_recorder())
+
+
+def report_thread_exceptions() -> None:
+    """A dead thread does not fail the job, but explains the hang that may follow."""
+    print_it = threading.excepthook
+
+    def hook(failure: threading.ExceptHookArgs) -> None:
+        if failure.exc_value is not None and not isinstance(failure.exc_value, SystemExit):
+            link.send("error", **describe(failure.exc_value), thread=getattr(failure.thread, "name", "?"))
+        print_it(failure)
+
+    threading.excepthook = hook
+
+
+class Reporter(threading.Thread):
+    def __init__(self, channel: socket.socket) -> None:
+        super().__init__(name="rankwise-reporter", daemon=True)
+        self._channel = channel
+        self._quit, self._quit_writer = socket.socketpair()
+        self._pid = os.getpid()
+
+    def finish(self) -> None:
+        """A thread that is inside torch when the interpreter shuts down aborts the process, so leave before that."""
+        if os.getpid() == self._pid:
+            self._quit_writer.send(b"q")
+            self.join(2)
+
+    def run(self) -> None:
+        poller, last = select.poll(), None
+        for end in (self._channel, self._quit):
+            poller.register(end, select.POLLIN)
+        while True:
+            ready = dict(poller.poll(INTERVAL_S * 1000))
+            if self._quit.fileno() in ready:
+                return
+            if ready:
+                with contextlib.suppress(OSError):
+                    if self._channel.recv(64):
+                        link.send("dump", collectives=_flight_recorder(), handling=_handling())
+                        continue
+                return
+            if (progress := (link.step, *_collectives())) != last:
+                link.send("progress", step=progress[0], collectives=progress[1], nccl=progress[2])
+                last = progress
+
+
+def _handling() -> dict[str, Any] | None:
+    """A rank that hangs in a `finally: barrier()` never gets to report the exception that took it there."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)
+    error = handled[1] if isinstance(handled, tuple) else handled  # A triple before Python 3.12.
+    return describe(error) if isinstance(error, Exception) else None
+
+
+# torch offers what follows only privately. If a release changes it, we lose the detail and nothing else.
+
+
+def _collectives() -> tuple[int, bool]:
+    """How many collectives this rank has begun, and whether it uses NCCL."""
+    count, nccl = 0, False
+    with contextlib.suppress(Exception):
+        for group, (backend, _) in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map.items()):
+            nccl |= "nccl" in backend
+            count += group._get_sequence_number_for_group()
+    return count, nccl
+
+
+def _flight_recorder() -> list[dict[str, Any]]:
+    c10d, entries = sys.modules.get("torch._C._distributed_c10d"), []
+    for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        with contextlib.suppress(Exception):
+            entries += [
+                {
+                    "group": str(entry["process_group"][0]),
+                    "sequence": entry["p2p_seq_id"] if entry["is_p2p"] else entry["collective_seq_id"],
+                    "name": entry["profiling_name"].rpartition(":")[2],
+                    "sizes": str(entry["input_sizes"]),
+                    "finished": bool(entry["retired"]),
+                    "point_to_point": bool(entry["is_p2p"]),
+                }
+                for entry in json.loads(getattr(c10d, dump)()).get("entries", [])
+            ]
+    # The host runs ahead of a GPU, so the collective that is stuck may lie far back.
+    stuck = next((index for index, entry in enumerate(entries) if not entry["finished"]), len(entries))
+    return entries[max(0, stuck - LATEST_COLLECTIVES) : stuck + LATEST_COLLECTIVES]

@@ -1,0 +1,47 @@
+"""Gives each rank its place, and torchrun's variables, from where the supervisors turned out to be."""
+
+from collections import Counter
+
+from rankwise.job import Job
+from rankwise.supervisor.protocol import Seat, Status
+
+
+def hub_host_address(members: list[Status]) -> str:
+    """On the hub's own host every address works, a container bridge's too. A remote node knows the real one."""
+    remote = (member.hub_address for member in members if member.address != member.hub_address)
+    return next(remote, members[0].hub_address)
+
+
+def seats(job: Job, restarts: int, members: list[Status], visitors: list[str]) -> list[Seat]:
+    """`members` is by rank. `visitors` are hosts that take part in staging without running ranks."""
+    sizes = Counter(member.host for member in members)
+    nodes = {host: index for index, host in enumerate(sizes)}
+    stagers = [*nodes, *visitors] if job.staging.datasets else []
+    hub_host = hub_host_address(members)
+    addresses = [hub_host if member.address == member.hub_address else member.address for member in members]
+    seated: Counter[str] = Counter()
+    result = []
+    for rank, member in enumerate(members):
+        variables = {
+            "RANK": rank,
+            "LOCAL_RANK": seated[member.host],
+            "WORLD_SIZE": len(members),
+            "LOCAL_WORLD_SIZE": sizes[member.host],
+            "GROUP_RANK": nodes[member.host],
+            "GROUP_WORLD_SIZE": len(nodes),
+            "ROLE_NAME": "default",
+            "ROLE_RANK": rank,
+            "ROLE_WORLD_SIZE": len(members),
+            "MASTER_ADDR": addresses[0],
+            "MASTER_PORT": members[0].port,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+            "TORCHELASTIC_MAX_RESTARTS": job.run.max_restarts,
+            "TORCHELASTIC_RUN_ID": job.id,
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+        }
+        first = seated[member.host] == 0
+        text = {name: str(value) for name, value in variables.items()}
+        stager = nodes[member.host] if first else None
+        result.append(Seat(text, stager, stagers if first else [], addresses[rank], len(nodes)))
+        seated[member.host] += 1
+    return result

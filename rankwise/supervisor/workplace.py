@@ -1,0 +1,59 @@
+"""Where a supervisor keeps things on its node."""
+
+import contextlib
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from rankwise.results.layout import RunDir
+from rankwise.supervisor.mirror import Mirror
+from rankwise.supervisor.protocol import Ticket, Welcome
+
+
+class Workplace:
+    """A private scratch folder, and the run directory or, where that is not shared, a stand-in within the folder."""
+
+    def __init__(self, welcome: Welcome, rank: int, host: str, ticket: Ticket) -> None:
+        # The folder's name is unguessable, and holds the host's since /tmp may be shared after all.
+        self.scratch = _private_folder(f"rankwise-{welcome.nonce}-{host}")
+        real = RunDir(welcome.run_dir)
+        self.shared = _holds(real.attempt(welcome.attempt).nonce, welcome.nonce)
+        self.run = real if self.shared else RunDir(self.scratch / "run")
+        self.attempt = self.run.attempt(welcome.attempt)
+        self.evidence = self.attempt.rank(rank)
+        self.node = self.attempt.node(host)
+        with contextlib.suppress(OSError):  # A full disk must not stop the job; the pump reports it.
+            self.evidence.path.mkdir(parents=True, exist_ok=True)
+            self.evidence.output.touch()
+        self.mirror = None if self.shared else Mirror(ticket, self.run.path, [self.evidence.path])
+        self._claim = self.scratch / f".rank-{rank}"
+        self._claim.touch()
+
+    def leave(self) -> None:
+        """The last to leave removes the scratch folder. Evidence that never reached the hub therefore stays."""
+        self._claim.unlink(missing_ok=True)
+        if self.shared or not any(self.scratch.glob(".rank-*")):
+            shutil.rmtree(self.scratch, ignore_errors=True)
+
+
+def _holds(path: Path, nonce: str) -> bool:
+    try:
+        return path.read_text() == nonce and os.access(path.parent, os.W_OK)
+    except OSError:
+        return False
+
+
+def _private_folder(name: str) -> Path:
+    problem = None
+    for parent in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp")):
+        folder = Path(parent, name).absolute()
+        try:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            problem = error
+            continue
+        found = folder.lstat()
+        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
+            return folder
+    raise OSError(f"no temporary directory can be used ({problem}). Set TMPDIR.")

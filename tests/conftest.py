@@ -1,0 +1,55 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import Machine, Testbed, why_no_testbed
+
+
+@pytest.fixture
+def local(tmp_path):
+    """This machine, in an empty folder."""
+    machine = Machine(tmp_path)
+    yield machine
+    machine.clean_up()
+
+
+@pytest.fixture
+def new_testbed():
+    """Starts a testbed of the test's own: it takes a second, and a test may then break it as it likes."""
+    if reason := why_no_testbed():
+        if os.environ.get("RANKWISE_REQUIRE_CLUSTER"):
+            pytest.fail(f"RANKWISE_REQUIRE_CLUSTER is set, but {reason}")
+        pytest.skip(reason)
+    started = []
+
+    def start(**options):
+        started.append(Testbed(**options).__enter__())
+        return started[-1]
+
+    yield start
+    for testbed in started:
+        testbed.__exit__()
+
+
+@pytest.fixture
+def testbed(new_testbed):
+    return new_testbed()
+
+
+@pytest.fixture
+def shared_folder():
+    """A folder that every host and every user can reach, which pytest's own are not."""
+    folder = Path(tempfile.mkdtemp(prefix="rankwise-test-"))
+    folder.chmod(0o1777)
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def login(shared_folder, testbed):
+    """The testbed's login host, in an empty shared folder."""
+    machine = testbed.host("login", shared_folder)
+    yield machine
+    machine.clean_up()

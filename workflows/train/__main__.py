@@ -1,0 +1,17 @@
+"""The reference trainer: `python -m workflows.train [KEY=VALUE ...]`."""
+
+from launchers.config.workflow import Workflow
+from launchers.entry import main
+from workflows.train.config import validate
+
+WORKFLOW = Workflow(
+    name="train",
+    program="python -m workflows.train",
+    about="Train a model: by default, a small transformer on Python's own sources. Try train.steps and optim.lr.",
+    config_name="train",
+    function="workflows.train.loop:train",
+    validate=validate,
+)
+
+if __name__ == "__main__":
+    main(WORKFLOW)
