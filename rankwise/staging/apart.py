@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import fcntl
 import marshal
+import os
 import subprocess
 import sys
 import threading
@@ -24,26 +25,27 @@ WORTH_IT_FROM_FILES = 3000
 
 def batches_apart(source: LocalDirectory, version: Version, holdings: Holdings) -> Iterator[Batch]:
     """What `source.batches` gives. If this process dies, so does the other, at its next write."""
-    meter, lost = source.meter, list[BaseException]()
+    meter, lost = source.meter, list[Exception]()
+    inlet, outlet = os.pipe()
+
+    def instruct() -> None:
+        try:
+            with contextlib.suppress(BrokenPipeError), open(outlet, "wb") as pipe:
+                _put(pipe, (source.location, dataclasses.asdict(source.settings), dataclasses.asdict(version)))
+                for line in lines(holdings):
+                    _put(pipe, list(map(tuple, line)))
+        except (StagingError, OSError) as error:
+            lost.append(error)
+
+    instructing = threading.Thread(target=instruct, daemon=True)
+    instructing.start()
     # -P: nothing is imported from the working directory.
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as child:
-        assert child.stdin and child.stdout
+    with open(inlet, "rb") as orders:
+        child = subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=orders, stdout=subprocess.PIPE)
+    with child:
+        assert child.stdout
         with contextlib.suppress(OSError, AttributeError):  # A whole batch at a time, where Linux allows it.
             fcntl.fcntl(child.stdout, fcntl.F_SETPIPE_SZ, CHUNK)
-
-        def instruct(pipe: IO[bytes]) -> None:
-            try:
-                with contextlib.suppress(BrokenPipeError), pipe:
-                    _put(pipe, (source.location, dataclasses.asdict(source.settings), dataclasses.asdict(version)))
-                    for line in lines(holdings):
-                        _put(pipe, list(map(tuple, line)))
-            except (StagingError, OSError) as error:
-                lost.append(error)
-
-        instructing = threading.Thread(target=instruct, args=(child.stdin,), daemon=True)
-        instructing.start()
         try:
             for message in _messages(child.stdout):
                 if isinstance(message, str):
@@ -56,7 +58,7 @@ def batches_apart(source: LocalDirectory, version: Version, holdings: Holdings) 
                 raise StagingError(f"The process that was reading it ended with status {status}.")
         finally:
             child.kill()
-        instructing.join()
+    instructing.join()
     if lost:
         raise lost[0]
 

@@ -21,6 +21,7 @@ from rankwise.staging.errors import StagingError
 from rankwise.staging.locks import lock, try_lock
 from rankwise.staging.plan import Settings
 
+MORE_SPACE = "Set stage.cache_dir to a larger disk, or free some of this one (see `rankwise cache prune`)."
 _ALIAS_GRACE_S = 3600
 
 
@@ -175,14 +176,13 @@ class Cache:
                     self.evict(idle.pop(0))
                     free, inodes = self.free()
             spare = sum(entry.disk_size for entry in idle)
-            advice = "Set stage.cache_dir to a larger disk, or free some of this one."
             if size > free:
                 raise StagingError(
                     f"Too little space in {self.root}: {what} needs {amount(size)}, but {amount(free)} is free"
-                    f"{f' and evicting would add only {amount(spare)}' if spare else ''}. {advice}"
+                    f"{f' and evicting would add only {amount(spare)}' if spare else ''}. {MORE_SPACE}"
                 )
             if files > inodes:
-                raise StagingError(f"Too few inodes in {self.root}: {what} needs {files:,} of {inodes:,}. {advice}")
+                raise StagingError(f"Too few inodes in {self.root}: {what} needs {files:,} of {inodes:,}. {MORE_SPACE}")
         return free
 
     def free(self) -> tuple[int, int]:

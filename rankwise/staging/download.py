@@ -44,12 +44,13 @@ def ask(url: str) -> Headers:
             # Some servers know no HEAD, and a presigned URL is good for GET alone.
             return _request(url, "GET", {}, _ASK_TIMEOUT_S)
 
-    with _retry(head) as response:
+    with _retry(head, connects=3) as response:
         headers, now = _headers(response), response.headers["Date"]
     # A date has whole seconds. Once this one is over, any change to the file shows as a new date.
     if not headers.etag and now and _seconds(now) == _seconds(headers.modified) is not None:
         time.sleep(1)
-    return headers
+    # Some servers answer HEAD with the length of their empty answer.
+    return headers._replace(size=headers.size or None)
 
 
 class Download:
@@ -64,14 +65,14 @@ class Download:
             return _retry(lambda: self._read(size))
         except StagingError as error:
             of = "" if self._size is None else f" of {self._size:,}"
-            raise StagingError(f"The download is truncated at {self._position:,}{of} bytes: {error}") from error
+            raise StagingError(f"The download is truncated at {self._position:,}{of} bytes: {error}.") from error
 
     def _read(self, size: int) -> bytes:
         if self._position == self._size:
             return b""
         try:
             self._response = self._response or self._resume()
-            chunk = self._response.read(size)
+            chunk = self._response.read1(size)
             if not chunk and self._size is not None:
                 raise ConnectionError("the server closed the connection early")
         except BaseException:
@@ -85,7 +86,7 @@ class Download:
         self._response = response = _request(self._url, "GET", wanted, TIMEOUT_S)
         headers = _headers(response)
         if not headers.agrees(self._expected):
-            raise StagingError("the file changed on the server during the copy. Run again.")
+            raise StagingError("the file changed on the server during the copy")
         if self._size is None:
             self._size = headers.size
         # A server that knows no ranges starts again from the top.
@@ -130,9 +131,11 @@ def _seconds(date: str) -> int | None:
     return email.utils.mktime_tz(parsed) if parsed else None
 
 
-def _retry(action: Callable[[], T]) -> T:
-    pauses = iter(RETRY_AFTER_S)
+def _retry(action: Callable[[], T], connects: int | None = None) -> T:
+    """`connects` cuts the tries short where there is no connection at all: another host may have a route."""
+    failures = 0
     while True:
+        allowed = len(RETRY_AFTER_S) + 1
         try:
             return action()
         except urllib.error.HTTPError as error:
@@ -140,10 +143,13 @@ def _retry(action: Callable[[], T]) -> T:
             reason, passing = f"the server answers {error.code} {error.reason}", error.code in _PASSING
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             cause = error.reason if isinstance(error, urllib.error.URLError) else error
+            if connects and isinstance(error, urllib.error.URLError):
+                allowed = connects
             reason = str(cause) or type(cause).__name__
             passing = not isinstance(cause, (ssl.SSLCertVerificationError, http.client.InvalidURL, UnicodeError))
         if not passing:
             raise StagingError(reason)
-        if (pause := next(pauses, None)) is None:
-            raise StagingError(f"{reason}, {len(RETRY_AFTER_S) + 1} times in a row")
-        time.sleep(pause)
+        failures += 1
+        if failures >= allowed:
+            raise StagingError(f"{reason}, {failures} times in a row")
+        time.sleep(RETRY_AFTER_S[failures - 1])

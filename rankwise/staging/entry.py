@@ -82,14 +82,14 @@ class Entry:
     def last_used(self) -> float:
         try:
             return self.pin.stat().st_mtime
-        except FileNotFoundError:
+        except OSError:
             return 0
 
     @property
     def in_use(self) -> bool:
         try:
             probe = try_lock(self.pin)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
         if probe:
             probe.release()

@@ -1,6 +1,8 @@
 """Sources that fsspec reaches: s3://, gs:// and the rest. Each library finds its own credentials."""
 
 import contextlib
+import functools
+import secrets
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -34,13 +36,17 @@ class _Remote(Source):
     system: Any
     path: str
 
+    @functools.cached_property
+    def _this_run(self) -> str:
+        return secrets.token_hex()
+
     def _item(self, name: str, info: dict[str, Any]) -> Item:
         fields = {key.lower(): value for key, value in info.items()}
         # The first one only: a listing and a look-up of one file do not give the same fields.
         told = next((fields[key] for key in _VERSION_FIELDS if fields.get(key)), None)
         if told is None and not self.checksum:
-            self.meter.warn("Its store gives no ETag or date, so a change that keeps a file's size goes unseen.")
-        return file_item(name, 0o644, info["size"], 0, digest_of(str(told)))
+            self.meter.warn("Its store gives no ETag or date, so every run downloads it.")
+        return file_item(name, 0o644, info["size"], 0, digest_of(str(told or self._this_run)))
 
     @contextlib.contextmanager
     def _reading(self, path: str) -> Iterator[Read]:
@@ -70,7 +76,8 @@ class RemoteDirectory(_Remote, DirectorySource):
         folder = f"{self.path}/{prefix}"
         with _explained():
             listing = self.system.ls(folder, detail=True)
-        for name, info in sorted(((info["name"][len(folder) :].rstrip("/"), info) for info in listing), key=_first):
+        for info in sorted(listing, key=lambda info: info["name"].rstrip("/")):
+            name = info["name"][len(folder) :].rstrip("/")
             if not name:  # The empty object by which a console marks a folder.
                 continue
             if info["type"] == "directory":
@@ -111,10 +118,6 @@ class RemoteDirectory(_Remote, DirectorySource):
         else:
             with self._reading(f"{self.path}/{item.path}") as read:
                 yield item, self.meter.counting(read)
-
-
-def _first(pair: tuple[str, Any]) -> str:
-    return pair[0]
 
 
 @contextlib.contextmanager

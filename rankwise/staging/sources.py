@@ -94,7 +94,7 @@ class FileSource(Source):
                 )
                 yield from pack(members, meter)
             except (*compression.DAMAGE, Mismatch) as error:
-                damage = f"The archive is truncated or damaged: {error}. Fetch or pack it again."
+                damage = f"It is truncated or damaged: {error}. Fetch or pack it again."
             # A wrong checksum explains damage, so it is worth reading on for.
             while self.checksum and read(CHUNK):
                 pass
@@ -167,14 +167,20 @@ class HttpFile(FileSource):
         return self._version(item, headers if told else secrets.token_hex())
 
     def _changed(self, version: Version) -> bool:
-        """One response is one version, and `Download` checks each one against the first."""
+        """A server goes on sending a file that is being overwritten, so it is asked once more."""
+        from rankwise.staging.download import ask
+
+        with contextlib.suppress(StagingError):  # A signed URL may have expired meanwhile.
+            return not self.checksum and not ask(self.location).agrees(self._headers)
         return False
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Read]:
         from rankwise.staging.download import Download
 
-        with contextlib.closing(Download(self.location, self._headers)) as download:
+        # Mirrors of one file differ in ETag and date, and a checksum is the better test.
+        expected = self._headers._replace(etag="", modified="") if self.checksum else self._headers
+        with contextlib.closing(Download(self.location, expected)) as download:
             yield download.read
 
 

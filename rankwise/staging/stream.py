@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from rankwise.staging.errors import StagingError
 from rankwise.staging.manifest import UNKNOWN_SIZE, Item
 
 T = TypeVar("T")
@@ -82,7 +81,7 @@ class Meter:
             self.warnings.append(message)
 
 
-class Mismatch(StagingError):
+class Mismatch(Exception):
     """A file is not what its item says."""
 
     def __init__(self, path: str, message: str) -> None:

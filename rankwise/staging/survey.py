@@ -42,8 +42,9 @@ class Survey:
         # A reader that keeps the data saves one hop, so those come first.
         nodes = sorted(range(len(team.hosts)), key=lambda node: node not in team.fillers)
         if scheme(self._dataset.source):
-            # The others ask only if the first cannot: compute nodes may have no route to the outside.
-            for askers in (nodes[:1], nodes[1:]):
+            # The others ask only if the first cannot. Often the submitting host alone has a route to the outside.
+            submitter = [node for node in nodes[1:] if team.owners[node] is None]
+            for askers in (nodes[:1], submitter, [node for node in nodes[1:] if node not in submitter]):
                 if askers and not self.copies:
                     self.copies = self._describe([[node] for node in askers])[:1]
         else:

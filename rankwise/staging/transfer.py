@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from rankwise.staging import chain
-from rankwise.staging.cache import Cache
+from rankwise.staging.cache import MORE_SPACE, Cache
 from rankwise.staging.disks import amount
 from rankwise.staging.entry import Entry
 from rankwise.staging.errors import StagingError
@@ -103,7 +103,7 @@ def store(batches: Iterator[Batch], cache: Cache, base: Entry | None, source: st
                 raise
             raise StagingError(
                 f"Too little space: {error.strerror} after {amount(written)} was written to {cache.root}, where "
-                f"{amount(cache.free()[0])} is free. Set stage.cache_dir to a larger disk, or free some of this one."
+                f"{amount(cache.free()[0])} is free. {MORE_SPACE}"
             ) from error
         if base:
             base.release()  # So that a damaged entry can give up its name.

@@ -44,7 +44,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if start:
             self.send_header("Content-Range", f"bytes {start}-{len(site.body) - 1}/{len(site.body)}")
         if site.describes:
-            self.send_header("Content-Length", str(len(site.body) - start))
+            self.send_header(
+                "Content-Length", "0" if site.head_is_empty and self.command == "HEAD" else str(len(site.body) - start)
+            )
             self.send_header("ETag", hashlib.md5(site.body).hexdigest())
         self.end_headers()
         return site.body[start:]
@@ -55,7 +57,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 class Site(http.server.ThreadingHTTPServer):
     body, next_body, login, served = BODY, None, None, 0
-    ranges, describes, refuses_head = True, True, False
+    ranges, describes, refuses_head, head_is_empty = True, True, False, False
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -133,6 +135,17 @@ def test_a_download_that_stays_truncated_fails_with_the_numbers(nodes, site):
 def test_two_versions_are_never_spliced(nodes, site):
     site.cuts, site.next_body = [1_500_000], BODY[::-1]
     assert "changed on the server" in str(nodes.fails(site.url))
+
+
+def test_a_file_that_changes_within_one_response_fails(nodes, site):
+    site.cuts, site.next_body = [len(BODY)], BODY[::-1]
+    assert "changed during the copy" in str(nodes.fails(site.url))
+
+
+@pytest.mark.parametrize("body", [BODY, b""], ids=["full", "empty"])
+def test_a_length_of_zero_from_head_is_not_believed(nodes, site, body):
+    site.head_is_empty, site.body = True, body
+    assert contents(nodes.stage(site.url)) == {"my set.bin": body}
 
 
 def test_a_server_that_says_nothing_of_the_file_is_never_trusted_to_be_unchanged(nodes, site):
