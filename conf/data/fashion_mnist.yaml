@@ -7,10 +7,10 @@ data:
   _target_: workflows.train.datasets.FashionMNIST
 
 train:
-  steps: 2400  # five epochs
+  steps: 1400  # three epochs
   batch_size: 128
-  eval_every: 800
-  checkpoint_every: 400
+  eval_every: 500
+  checkpoint_every: 250
 
 optim:
   lr: 3e-3

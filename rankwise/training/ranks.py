@@ -46,6 +46,12 @@ def total(values: Sequence[Any]) -> list[float]:
     return [sum(column) for column in zip(*gather([float(value) for value in values]), strict=True)]
 
 
+def say(text: str) -> None:
+    """Print once for the whole job. Rank 0's output is what the user follows."""
+    if rank() == 0:
+        print(text, flush=True)
+
+
 def _torch() -> Any:
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None

@@ -1,6 +1,7 @@
 """Small questions about tensors that may be nested, sharded or sparse."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -45,4 +46,15 @@ def peak(tensor: Tensor) -> Tensor:
     if not values.numel():
         return torch.zeros((), device=values.device)
     low, high = torch.aminmax(values.abs() if values.is_complex() else values)
-    return torch.maximum(-low, high).float()
+    return torch.maximum(-low, high)
+
+
+def read(scalars: list[Tensor]) -> list[float]:
+    """Their values, with one device sync for all."""
+    return torch.stack([scalar.to(scalars[0].device, torch.float64) for scalar in scalars]).tolist() if scalars else []
+
+
+def largest(tensors: list[Tensor]) -> float:
+    """The largest magnitude in any of them. NaN beats Inf."""
+    peaks = read([peak(tensor) for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()])
+    return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)

@@ -5,7 +5,7 @@ import collections
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from rankwise.results.files import write_json
 from rankwise.results.timing import Timing
@@ -15,6 +15,7 @@ Phase = Literal["compute", "data", "wait", "other"]
 
 _WRITE_EVERY_S = 3.0
 _MOST_WINDOWS = 64
+_MOST_LAPS = 200_000  # In one step. A script that has stopped calling step() must not fill the memory.
 
 
 class _HostStamp:
@@ -30,40 +31,45 @@ class _HostStamp:
         return (later.time - self.time) * 1000
 
 
-class Stopwatch:
+class _Step(NamedTuple):
+    began: Any
+    laps: list[tuple[Phase, Any]]
+    running_s: float
+    starved_s: float
+
+
+class _Stopwatch:
     """Each lap books the time since the one before. On a GPU the laps are events, read later, so nothing waits."""
 
-    def __init__(self, stream: Any = None) -> None:
-        self.record = Timing()
+    def __init__(self, stream: Any) -> None:
         self.paused = False
+        self._record = Timing()
         self._stream = stream
-        self._laps: list[tuple[Phase, Any]] = []
-        self._unread: collections.deque[tuple[Any, list[tuple[Phase, Any]], float]] = collections.deque()
-        self._step_began: Any = None
-        self._starved_s = _starved_s()
-        self._window = [0.0, 0.0]
+        self._step: _Step | None = None
+        self._unread: collections.deque[_Step] = collections.deque()
+        self._window_busy_s = self._window_starved_s = 0.0
         self._written_at = time.monotonic()
 
     def lap(self, phase: Phase) -> None:
-        if not self.paused and self._step_began is not None:
-            self._laps.append((phase, self._stamp()))
+        if self._step and not self.paused and len(self._step.laps) < _MOST_LAPS:
+            self._step.laps.append((phase, self._stamp()))
 
     def end_step(self) -> None:
-        self.lap("compute")
-        starved_s, now = _starved_s(), self._laps[-1][1] if self._laps else self._stamp()
-        if self._laps:
-            self._unread.append((self._step_began, self._laps, starved_s - self._starved_s))
-        self._step_began, self._laps, self._starved_s = now, [], starved_s
+        done, new = self._step, _Step(self._stamp(), [], time.thread_time(), _starved_s())
+        if done and len(done.laps) < _MOST_LAPS:
+            laps: list[tuple[Phase, Any]] = [*done.laps, ("compute", new.began)]
+            self._unread.append(_Step(done.began, laps, new.running_s - done.running_s, new.starved_s - done.starved_s))
+        self._step = new
         if time.monotonic() - self._written_at > _WRITE_EVERY_S:
             self.write()
 
     def write(self) -> None:
-        while self._unread and self._unread[0][1][-1][1].query():
-            self._add_step(*self._unread.popleft())
+        while self._unread and self._unread[0].laps[-1][1].query():
+            self._add(self._unread.popleft())
         self._written_at = time.monotonic()
-        if (rank_dir := link.rank_dir()) and self.record.steps:
+        if (rank_dir := link.rank_dir()) and self._record.steps:
             with contextlib.suppress(OSError):  # A full disk is no reason to stop training.
-                write_json(rank_dir.timing, self.record)
+                write_json(rank_dir.timing, self._record)
 
     def _stamp(self) -> Any:
         if self._stream is None:
@@ -72,36 +78,43 @@ class Stopwatch:
 
         return self._stream.record_event(torch.cuda.Event(enable_timing=True))
 
-    def _add_step(self, previous: Any, laps: list[tuple[Phase, Any]], starved_s: float) -> None:
+    def _add(self, step: _Step) -> None:
         seconds: dict[Phase, float] = collections.defaultdict(float)
-        for phase, stamp in laps:
+        previous = step.began
+        for phase, stamp in step.laps:
             seconds[phase] += previous.elapsed_time(stamp) / 1000
             previous = stamp
-        record, busy_s = self.record, seconds["compute"] + seconds["data"]
+        record, busy_s = self._record, seconds["compute"] + seconds["data"]
         record.steps += 1
         record.compute_s += seconds["compute"]
         record.data_s += seconds["data"]
         record.wait_s += seconds["wait"]
-        self._window = [self._window[0] + busy_s, self._window[1] + min(starved_s, busy_s)]
+        self._window_busy_s += busy_s
+        # The system counts over the whole step. At most the busy time in which the rank did not run belongs here.
+        self._window_starved_s += max(0.0, min(step.starved_s, busy_s - step.running_s))
         if record.steps % record.window_steps == 0:
-            record.busy_s.append(self._window[0])
-            record.starved_s.append(self._window[1])
-            self._window = [0.0, 0.0]
+            record.busy_s.append(self._window_busy_s)
+            record.starved_s.append(self._window_starved_s)
+            self._window_busy_s = self._window_starved_s = 0.0
         if len(record.busy_s) == _MOST_WINDOWS:
             record.window_steps *= 2
             record.busy_s, record.starved_s = _in_pairs(record.busy_s), _in_pairs(record.starved_s)
 
 
-_stopwatch: Stopwatch | None = None
+_stopwatch: _Stopwatch | None = None
 
 
-def start(stream: Any = None) -> Stopwatch:
+def start(stream: Any = None) -> None:
     """Begin timing this rank, on a CUDA stream or else on the host."""
     global _stopwatch
     if _stopwatch is None:
-        _stopwatch = Stopwatch(stream)
+        _stopwatch = _Stopwatch(stream)
         atexit.register(flush)
-    return _stopwatch
+
+
+def lap(phase: Phase) -> None:
+    if _stopwatch:
+        _stopwatch.lap(phase)
 
 
 def end_step() -> None:

@@ -73,7 +73,7 @@ class Synthetic(Dataset[Sample]):
         random = np.random.default_rng([self.train, range(len(self))[index]])
         label = random.integers(self.num_classes)
         if self.options.shape:
-            image = 0.3 * self.patterns[label] + random.standard_normal(self.options.shape)
+            image = self.patterns[label] + random.standard_normal(self.options.shape)
             return torch.from_numpy(image).float(), torch.tensor(label)
         tokens = (int(label) + int(random.integers(1, 5)) * torch.arange(self.options.context + 1)) % 256
         return tokens[:-1], tokens[1:]
@@ -129,7 +129,7 @@ class _ArrayUnpickler(pickle.Unpickler):
     """A pickle can call anything. This one may only build NumPy arrays."""
 
     _ALLOWED = frozenset(
-        {"numpy.ndarray", "numpy.dtype", "_codecs.encode"}
+        {"numpy.ndarray", "numpy.dtype", "_codecs.encode", "__builtin__.bytes"}
         | {
             f"numpy.{core}.{name}"
             for core in ("core", "_core")

@@ -25,13 +25,17 @@ def train(config: DictConfig) -> dict[str, Any]:
     training.listen()  # Before torch is imported, which takes seconds in which a warning may come.
     from torch import distributed as dist
 
+    from workflows.train import strategies
     from workflows.train.trainer import Trainer
 
     settings = parse(cast(dict[str, Any], OmegaConf.to_container(config, resolve=True)))
-    metrics = _fit(Trainer(settings, _join()))
+    trainer = Trainer(settings, _join())
+    metrics = _fit(trainer)
     # No rank may close its connections while another still reads. And gloo's threads abort the process if they
     # outlive the interpreter, so whatever holds the group has to go first.
     dist.barrier()
+    strategies.release(trainer.model)
+    del trainer
     gc.collect()
     dist.destroy_process_group()
     return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
@@ -52,26 +56,39 @@ def _join() -> "torch.device":
 
 def _fit(trainer: "Trainer") -> dict[str, float]:
     train = trainer.settings.train
-    _say(_describe(trainer))
-    step = 0
+    ranks.say(_describe(trainer))
+    checkpoints = training.Checkpoints(trainer.model, trainer.optimizer, keep=train.keep_checkpoints, trainer=trainer)
+    if checkpoints.exist():
+        trainer.rehearse()
+    step = saved = checkpoints.resume()
     progress = _Progress(step, train.steps, train.batch_size)
+
     with trainer.batches() as batches:
         while step < train.steps and not training.should_stop():
             step += 1
             metrics = trainer.step(step, batches)
             training.step(step, **metrics)
             progress.show(step, metrics)
-            if _due(step, train.eval_every, train.steps):
-                with timing.phase("other"):
-                    scores = trainer.evaluate()
-                if scores:
-                    training.log(step, **scores)
-                    _say(f"step {step}/{train.steps}  " + _format(scores))
+            if _due(step, train.eval_every, train.steps) and trainer.held_out:
+                scores = trainer.evaluate()
+                training.log(step, **scores)
+                ranks.say(f"step {step}/{train.steps}  {_format(scores)}")
+            if _due(step, train.checkpoint_every, train.steps):
+                checkpoints.save(saved := step)
+
+    if step > saved:
+        checkpoints.save(step)
+    if step < train.steps:
+        ranks.say(f"Told to stop. The next attempt goes on after step {step}.")
+    else:
+        path = checkpoints.export()
+        ranks.say(f"The final weights are in {path.parent.name}/{path.name}.")
+    timing.flush()
     return {"step": step, **trainer.metrics}
 
 
 def _due(step: int, every: int | None, last: int) -> bool:
-    return step == last or (bool(every) and step % (every or 1) == 0)
+    return step % (every or last) == 0 or step == last
 
 
 def _describe(trainer: "Trainer") -> str:
@@ -97,14 +114,9 @@ class _Progress:
             return
         rate = (step - self.shown_step) / elapsed
         pace = f"  {rate * self.batch_size:,.0f} samples/s  {(self.last - step) / rate:.0f} s left"
-        _say(f"step {step}/{self.last}  {_format(metrics)}{pace if step != self.first else ''}")
+        ranks.say(f"step {step}/{self.last}  {_format(metrics)}{pace if step != self.first else ''}")
         self.shown_step, self.shown_at = step, time.monotonic()
 
 
 def _format(metrics: dict[str, float]) -> str:
     return "  ".join(f"{name} {value:{'d' if isinstance(value, int) else '.4g'}}" for name, value in metrics.items())
-
-
-def _say(text: str) -> None:
-    if ranks.rank() == 0:
-        print(text, flush=True)

@@ -50,6 +50,12 @@ def accumulating(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
     return model.no_sync() if isinstance(model, DistributedDataParallel) else contextlib.nullcontext()
 
 
+def release(model: nn.Module) -> None:
+    """Let the process group end with the model. torch's caches keep a mesh for ever, and a mesh keeps its group."""
+    for parameter in model.parameters():
+        getattr(getattr(parameter, "device_mesh", None), "_pg_registry", {}).clear()
+
+
 def _blocks(model: nn.Module) -> list[nn.Module]:
     """The units of sharding and of recomputation: the outermost composite modules in a ModuleList or a Sequential.
 

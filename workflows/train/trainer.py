@@ -10,6 +10,7 @@ from torch import Tensor
 from torch import distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from rankwise import training
 from rankwise.training import randomness, ranks, tensors, timing
 from workflows.train import components, objective, strategies
 from workflows.train.batches import Batch, held_out_batches, training_batches
@@ -28,6 +29,8 @@ class Trainer:
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, settings.optim.lr, fused=True)
         self.precision = Precision(settings.train.precision, device)
+        self.guard = training.Guard(self.model)
+        training.time_steps(self.model)
         self.position = 0
         """How many samples all ranks have trained on."""
         self.metrics: dict[str, float] = {}
@@ -41,6 +44,23 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position, self.metrics = state["position"], state["metrics"]
         self.precision.load_state_dict(state["precision"])
+
+    def rehearse(self) -> None:
+        """Make one throw-away step's passes, before a checkpoint is loaded.
+
+        DDP regroups its buckets after the first, and with them the order in which the ranks' gradients are added up.
+        A resumed run would round its first step differently from one that was never interrupted.
+        """
+        if self.settings.strategy.name != "ddp":
+            return
+        generators, buffers = randomness.capture(), [buffer.clone() for buffer in self.model.buffers()]
+        with self.batches() as batches:
+            self._backpropagate(batches)
+        self.optimizer.zero_grad()
+        self.guard.forget()
+        randomness.restore(generators)  # No checkpoint may prove good, and then this must leave no trace.
+        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+            buffer.detach().copy_(before)
 
     def batches(self) -> contextlib.closing[Any]:
         return contextlib.closing(training_batches(self.dataset, self.settings.train, self.position))
@@ -59,8 +79,9 @@ class Trainer:
         metrics = {"loss": loss, "lr": optim.lr_at(number, train.steps)}
 
         if math.isfinite(loss) and not math.isfinite(norm) and self.precision.back_off():
-            pass
+            self.guard.forget()  # Only the scale overflowed. Skip the step.
         else:
+            self.guard.check(number, loss=loss, grad_norm=norm)
             clip = min(1.0, optim.clip_norm / (norm + 1e-6)) if optim.clip_norm else 1.0
             if (factor := clip / self.precision.scale) != 1 and gradients:
                 torch._foreach_mul_(gradients, factor)
@@ -80,6 +101,7 @@ class Trainer:
             with strategies.accumulating(self.model) if part < train.accumulate else contextlib.nullcontext():
                 predictions, targets = self._predict(batch)
                 loss = objective.summed_loss(predictions, targets) * (batch.counts / train.batch_size)
+                self.guard.watch(loss, targets=batch.targets, indices=batch.indices)
                 # Every strategy averages the ranks' gradients, and these need adding up.
                 (loss * (dist.get_world_size() * self.precision.scale)).backward()
             losses.append(loss.detach())
@@ -95,10 +117,9 @@ class Trainer:
         return tensor.to(self.device, torch.float32 if tensor.dtype == torch.float64 else None, non_blocking=True)
 
     @torch.no_grad()
+    @timing.phase("other")
     def evaluate(self) -> dict[str, float]:
         """Loss and accuracy over the held-out set, each sample counted once."""
-        if self.held_out is None:
-            return {}
         for buffer in self.model.buffers():  # Judge the running statistics that a checkpoint would hold.
             dist.broadcast(buffer, 0)
         modes = [(module, module.training) for module in self.model.modules()]

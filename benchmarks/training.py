@@ -1,0 +1,144 @@
+"""The trainer's step against a bare torch loop, and what the NaN guard adds to a bare loop.
+
+    python benchmarks/training.py
+
+Two gloo ranks train the default model. The loops take turns a step at a time, in a shuffled order, and each figure is
+the median ratio of two steps from the same turn, so that other load on the machine cancels.
+"""
+
+import contextlib
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+RANKS = 2
+SECONDS = {"ddp": 60, "fsdp": 35, "fsdp_flat": 35}
+WARM_UP_TURNS = 5
+
+Step = Callable[[int], None]
+
+
+def measure() -> list[tuple[str, str, str]]:
+    with tempfile.TemporaryDirectory() as run:
+        launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+        environment = os.environ | {"RANKWISE_RUN_DIR": run, "RANKWISE_ATTEMPT": "1", "OMP_NUM_THREADS": "1"}
+        subprocess.run([*launch, f"--nproc-per-node={RANKS}", __file__, run], env=environment, check=True)
+        times = json.loads(Path(run, "times.json").read_text())
+
+    def against_bare(strategy: str, loop: str) -> str:
+        own, bare = times[strategy][loop], times[strategy]["bare"]
+        excess = statistics.median(a / b for a, b in zip(own, bare, strict=True)) - 1
+        return f"{excess:+.1%} of {1000 * statistics.median(bare):.0f} ms ({len(own)} steps)"
+
+    rows = [(f"trainer step over a bare loop, {name}", against_bare(name, "trainer"), "at most 3%") for name in SECONDS]
+    return [
+        *rows,
+        ("NaN guard, one line in a bare DDP loop", against_bare("ddp", "guarded"), "at most 2%"),
+        ("noise: a second bare DDP loop", against_bare("ddp", "bare again"), "0%"),
+    ]
+
+
+def _trainer_loop(settings: Any, stack: contextlib.ExitStack) -> Step:
+    """All that the trainer does in a step: data, guard, timing, metrics and the stop flag."""
+    import torch
+
+    from rankwise import training
+    from workflows.train.trainer import Trainer
+
+    trainer = Trainer(settings, torch.device("cpu"))
+    batches = stack.enter_context(trainer.batches())
+
+    def step(number: int) -> None:
+        training.should_stop()
+        training.step(number, **trainer.step(number, batches))
+
+    return step
+
+
+def _bare_loop(settings: Any, guarded: bool = False) -> Step:
+    """The same model, batch size, optimizer, clipping and schedule, as a tutorial writes them. It logs nothing."""
+    import torch
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    from rankwise import training
+    from workflows.train import components, strategies
+
+    torch.manual_seed(0)
+    dataset, _ = components.build_datasets(settings)
+    model: Any = strategies.distribute(
+        components.build_model(settings, dataset), settings.strategy, torch.device("cpu")
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), settings.optim.lr, fused=True)
+    batches = iter(DataLoader(dataset, settings.train.batch_size // RANKS, sampler=DistributedSampler(dataset)))
+    if guarded:
+        training.guard(model)
+
+    def step(number: int) -> None:
+        inputs, targets = next(batches)
+        torch.nn.functional.cross_entropy(model(inputs).flatten(0, 1), targets.flatten()).backward()
+        if settings.strategy.name == "fsdp_flat":
+            model.clip_grad_norm_(settings.optim.clip_norm)
+        else:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), settings.optim.clip_norm)
+        optimizer.param_groups[0]["lr"] = settings.optim.lr_at(number, settings.train.steps)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _take_turns(loops: dict[str, Step], seconds: float) -> dict[str, list[float]]:
+    from torch import distributed as dist
+
+    from rankwise.training import ranks
+
+    times: dict[str, list[float]] = {name: [] for name in loops}
+    order, end, number = random.Random(0), time.monotonic() + seconds, 0
+    while not any(ranks.gather(time.monotonic() > end or number == 2000)):  # The bare loops have one epoch.
+        number += 1
+        for name in order.sample(list(loops), len(loops)):
+            dist.barrier()
+            began = time.perf_counter()
+            loops[name](number)
+            times[name].append(time.perf_counter() - began)
+    everyone = ranks.gather(times)  # A step is over when the last rank is done.
+    return {name: list(map(max, *(rank[name] for rank in everyone)))[WARM_UP_TURNS:] for name in loops}
+
+
+def _rank(run: str) -> None:
+    from hydra import compose, initialize_config_dir
+    from omegaconf import OmegaConf
+    from torch import distributed as dist
+
+    from workflows.train.config import parse
+
+    dist.init_process_group("gloo")
+    times = {}
+    for strategy, seconds in SECONDS.items():
+        with initialize_config_dir(str(Path(__file__).resolve().parents[1] / "conf"), version_base=None):
+            config: Any = OmegaConf.to_container(compose("train", [f"strategy={strategy}", "train.steps=2000"]))
+        settings = parse(config)
+        with contextlib.ExitStack() as stack:
+            loops = {"bare": _bare_loop(settings), "trainer": _trainer_loop(settings, stack)}
+            if strategy == "ddp":
+                loops |= {"guarded": _bare_loop(settings, guarded=True), "bare again": _bare_loop(settings)}
+            times[strategy] = _take_turns(loops, seconds)
+    if dist.get_rank() == 0:
+        Path(run, "times.json").write_text(json.dumps(times))
+    dist.barrier()
+    os._exit(0)  # gloo's threads, which these models keep alive, can abort an interpreter that shuts down.
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        _rank(sys.argv[1])
+    for row in measure():
+        print("{:48}{:32}{}".format(*row))
