@@ -77,6 +77,7 @@ class Table:
     def __init__(self, files: list[_File]) -> None:
         self._rows = [(p, signature) for file in files for signature in file.signature for p in signature.patterns]
         self.patterns = [pattern for pattern, _ in self._rows]
+        self.roles = [signature.role for _, signature in self._rows]
         self._set = PatternSet(self.patterns)
         self._harmless = compile_pattern("|".join(f"(?:{pattern})" for file in files for pattern in file.harmless))
 

@@ -37,13 +37,13 @@ def diagnose_logs(sources: Sequence[str]) -> Verdict:
 
 def _diagnose_job(sources: list[Source], files: int) -> Verdict:
     patterns = compile_patterns(table())
-    sieve = Sieve(patterns.in_block, files)
+    sieve = Sieve(patterns.in_block, patterns.timeouts, files)
     readers = [Reader(patterns, source.origin) for source in sources]
     events = [
         reader.read(sieve.sift(read_blocks(source, sieve.block_size)))
         for reader, source in zip(readers, sources, strict=True)
     ]
-    verdict = write_verdict(last_attempt(events), complete=not sieve.dropped_matches)
+    verdict = write_verdict(last_attempt(events), sieve.complete)
     if verdict.kind == "none" and not any(reader.readable for reader in readers):
         return Verdict(kind="unknown", summary="The log is empty, or is not text.")
     return verdict

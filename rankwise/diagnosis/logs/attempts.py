@@ -3,11 +3,16 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
+from signal import SIGABRT, SIGKILL, SIGTERM
 
 from rankwise.diagnosis.logs.events import TEARDOWN_S, Event, Exit, Failure, Fatality, Mark, Origin, Stop, far_apart
 
 _PROGRESS = {"loss": 1.0, "progress": 1.0, "nan": 1.0, "bar": 0.5}  # A dying process draws its progress bar once more.
-_TEARDOWN_ERROR = re.compile(r"(?i)signal|\bSIG[A-Z]|handler|requeue|preempt|checkpoint|shutdown|terminat|interrupt")
+_TEARDOWN_WORDS = re.compile(
+    r"(?i)signal|\bSIG[A-Z]|handler|requeu|preempt|\bsav|shut|terminat|interrupt|\bexit|\bstop|\bwill\b|cancel|oom.kill"
+)
+_PLAINLY_ANEW = re.compile(r"(?i)resum|restart|attempt|JobEnvironment")
 
 
 @dataclass
@@ -23,7 +28,7 @@ def last_attempt(files: list[list[Event]]) -> Attempt:
     restarts = [events[cut].clock for events, cut in zip(files, cuts, strict=True) if cut and _is_submitit(events[cut])]
     if restart := min(filter(None, restarts), default=None):
         for number, events in enumerate(files):
-            stale = (index + 1 for index, event in enumerate(events) if event.clock and event.clock < restart)
+            stale = (index + 1 for index, event in enumerate(events) if (event.clock or restart) < restart)
             cuts[number] = max(cuts[number], *stale, 0)
     attempt = Attempt([], [])
     for events, cut in zip(files, cuts, strict=True):
@@ -34,6 +39,10 @@ def last_attempt(files: list[list[Event]]) -> Attempt:
     return attempt
 
 
+def _what(event: Event) -> str:
+    return event.what if isinstance(event, Mark) else ""
+
+
 def _is_submitit(event: Event) -> bool:
     return "Starting with JobEnvironment" in event.text
 
@@ -42,34 +51,46 @@ def _last_start(events: list[Event]) -> int:
     """The index at which the last attempt that did anything begins."""
     starts = [0]
     ending: _Ending | None = None
-    introduced: set[tuple[Origin, str]] = set()
+    greetings: set[tuple[Origin, str]] = set()
+    chatter: set[str] = set()  # Lines that read like a greeting, but are also printed while the job works.
+    working = False
     for index, event in enumerate(events):
-        repeated = False
-        if isinstance(event, Mark) and event.what == "start":
-            introduction = (event.origin._replace(host=None, pid=None), re.sub(r"[\W\d]+", "", event.text)[:24])
-            repeated = introduction in introduced
-            introduced.add(introduction)
-        if isinstance(event, Mark) and (event.what == "restart" or (repeated and _is_submitit(event))):
+        what, repeated = _what(event), False
+        if what == "start":
+            words = re.sub(r"[\W\d]+", "", event.text)[:24]
+            greeting = (event.origin._replace(host=None, pid=None), words)
+            if working and not ending and not _is_submitit(event):
+                chatter.add(words)
+            if words in chatter or (_TEARDOWN_WORDS.search(event.text) and not _is_submitit(event)):
+                continue
+            repeated = greeting in greetings
+            greetings.add(greeting)
+        working |= what in _PROGRESS
+        if what == "restart" or (repeated and _is_submitit(event)):
             start: int | None = index
         else:
             start = ending.next_start(event, index, repeated) if ending else None
         if start is not None:
             starts.append(start)
-            ending = None
+            ending, working = None, False
         if isinstance(event, Stop) or (isinstance(event, Exit) and event.by_launcher):
             ending = ending or _Ending()
             ending.note(event)
-    while len(starts) > 1 and not any(map(_shows_life, events[starts[-1] :])):
-        starts.pop()
-    return starts[-1]
+    attempts = reversed(list(pairwise([*starts, len(events)])))
+    return next((start for start, end in attempts if _did_anything(events[start:end])), 0)
 
 
-def _shows_life(event: Event) -> bool:
-    if isinstance(event, Mark):
-        return event.what in _PROGRESS or event.what == "finished"
-    if isinstance(event, Failure):
-        return event.role != "echo"
-    return isinstance(event, Stop) or (isinstance(event, Exit) and event.first and event.code != -15)
+def _did_anything(events: list[Event]) -> bool:
+    """False if these may as well be the tail of the attempt before."""
+    announced = bool(events) and isinstance(events[0], Mark) and bool(_PLAINLY_ANEW.search(events[0].text))
+    return any(
+        isinstance(event, Stop)
+        or _what(event) in (*_PROGRESS, "finished")
+        or (isinstance(event, Failure) and (announced or event.role != "echo"))
+        or (isinstance(event, Exit) and event.code != -SIGTERM and (announced or event.first))
+        or (isinstance(event, Exit) and event.code not in (1, -SIGTERM, -SIGKILL, -SIGABRT))
+        for event in events
+    )
 
 
 class _Ending:
@@ -78,7 +99,6 @@ class _Ending:
     def __init__(self) -> None:
         self._stop: Stop | None = None
         self._fresh: int | None = None  # The first event since then that does not belong to a teardown.
-        self._started = False
         self._progress = 0
 
     def note(self, event: Stop | Exit) -> None:
@@ -89,22 +109,19 @@ class _Ending:
             self._fresh, self._progress = None, 0
 
     def next_start(self, event: Event, index: int, repeated: bool) -> int | None:
-        what = event.what if isinstance(event, Mark) else None
-        is_cause = (
-            isinstance(event, Failure) and event.role in ("cause", "timeout") and event.fatality > Fatality.EXCUSED
-        )
-        if self._fresh is None and (what == "start" or (self._stop and (is_cause or what in ("progress", "loss")))):
+        what = _what(event)
+        works = what in ("progress", "loss")
+        if self._fresh is None and (what == "start" or (self._stop and (works or _is_news(event)))):
             self._fresh = index
-        self._started |= what == "start"
-        self._progress += what in ("progress", "loss") and self._fresh is not None
-        if self._stop is None:
-            # After one exit the other ranks may still be starting, or waiting for their timeout.
-            anew = repeated or (self._started and self._progress >= 3 and what == "finished")
+        self._progress += works and self._fresh is not None
+        finished = what == "finished" and self._progress >= 3
+        if self._stop is None:  # After one exit the other ranks may still be starting, or waiting for their timeout.
+            anew = repeated or finished
         else:
-            anew = what == "start" or self._outlives(self._stop, event, is_cause)
+            anew = what == "start" or self._outlives(self._stop, event, finished)
         return (index if self._fresh is None else self._fresh) if anew else None
 
-    def _outlives(self, stop: Stop, event: Event, is_cause: bool) -> bool:
+    def _outlives(self, stop: Stop, event: Event, finished: bool) -> bool:
         """Whether `event` cannot belong to the job that `stop` ended."""
         if not stop.scope:  # A warning signal leaves the job some minutes.
             return False
@@ -115,18 +132,26 @@ class _Ending:
             return ended_twice or abs((event.clock or 0) - (stop.clock or 0)) > TEARDOWN_S
         if far_apart(stop.clock, event.clock):
             return self._fresh is not None
-        if stop.kind not in ("preempted", "node_failure") or (stop.clock and event.clock):
+        if stop.kind not in ("preempted", "node_failure"):  # Only these put a job back in the queue.
             return False
-        if isinstance(event, Failure) and is_cause and event.role == "cause" and "oom" not in event.text:
-            return not _TEARDOWN_ERROR.search(" ".join([event.text, *(frame.function for frame in event.frames)]))
-        return isinstance(event, Mark) and event.what == "finished" and self._progress >= 3
+        return finished or (isinstance(event, Failure) and event.role == "cause" and _is_news(event))
+
+
+def _is_news(event: Event) -> bool:
+    """An error that a teardown does not account for."""
+    if not isinstance(event, Failure) or event.role not in ("cause", "timeout") or event.fatality == Fatality.EXCUSED:
+        return False
+    if event.kind in ("python_exception", "killed", "cancelled", "host_oom"):
+        words = " ".join([event.text, *(frame.function for frame in event.frames)])
+        return event.kind == "python_exception" and not _TEARDOWN_WORDS.search(words)
+    return True
 
 
 def _annotate(events: list[Event]) -> list[Event]:
     late = False
     for event in events:
         event.late = late
-        late |= isinstance(event, Stop) or (isinstance(event, Mark) and event.what == "signalled")
+        late |= isinstance(event, Stop) or _what(event) == "signalled"
     progress: Counter[tuple[int | None, ...]] = Counter()
     finished = False
     for event in reversed(events):

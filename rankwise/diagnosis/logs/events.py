@@ -111,7 +111,18 @@ class Stop(Event):
 
 
 What = Literal[
-    "start", "restart", "loss", "progress", "bar", "nan", "finished", "signalled", "teardown", "agent", "detail"
+    "start",
+    "restart",
+    "loss",
+    "progress",
+    "bar",
+    "nan",
+    "finished",
+    "signalled",
+    "teardown",
+    "failed",
+    "agent",
+    "detail",
 ]
 
 

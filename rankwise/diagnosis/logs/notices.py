@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rankwise.diagnosis.logs.events import NOBODY, Event, Exit, Failure, Fatality, Line, Mark, Origin, Stop, What
+from rankwise.diagnosis.logs.tracebacks import EXCUSE
 from rankwise.results.verdict import Kind
 
 _MOST_TASKS = 20_000
@@ -77,7 +78,7 @@ def _exit(first: bool = True, by_launcher: bool = True) -> Handler:
 
     def handle(groups: Groups, line: Line, draft: Draft) -> Iterator[Event]:
         origin = Origin.of(groups).over(line.origin)
-        if code := _code(groups):
+        if (code := _code(groups)) and (by_launcher or not EXCUSE.search(line.text)):
             yield Exit(origin, line.text, code=code, first=first, by_launcher=by_launcher)
 
     return handle
@@ -125,7 +126,7 @@ def _srun(groups: Groups, line: Line, draft: Draft) -> Iterator[Event]:
 def _slurm_stop(groups: Groups, line: Line, draft: Draft) -> Iterator[Event]:
     if "DUE TO TASK FAILURE" in line.text:
         yield Mark(NOBODY, line.text, what="teardown")
-    elif "DUE TO" not in line.text or not any(reason in line.text for reason in _REASONS if reason.startswith("DUE")):
+    elif not any(reason in line.text for reason in _REASONS if reason.startswith("DUE TO")):
         yield Stop(NOBODY, line.text, kind="cancelled", authority=1, scope=_scope(line))
     if line.origin.task is not None:  # A step's notice carries the label of its node's first task.
         yield Mark(Origin.of(groups).over(line.origin), line.text, what="detail")
@@ -188,8 +189,8 @@ RULES = [
     _rule(r"this job is preempted", _stop("preempted", 2)),
     _rule(r"has not produced any output \(state: (?P<reason>NODE_FAIL|TIMEOUT|PREEMPTED|CANCELLED)", _reason),
     _rule(r"has not produced any output \(state: OUT_OF_ME", _failure("host_oom", Fatality.CERTAIN)),
-    _rule(r"has not produced any output \(state: (?:FAILED|UNKNOWN)", _mark("teardown")),
-    _rule(r"JobEnvironment\(job_id=\w+, hostname=<host>, local_rank=[\d()]+, node=[\d()]+, global_rank=<task>\(", _mark("start")),
+    _rule(r"has not produced any output \(state: (?:FAILED|UNKNOWN)", _mark("failed")),
+    _rule(r"Starting with JobEnvironment\(job_id=\w+, hostname=<host>,.*global_rank=<task>\(", _mark("start")),
     _rule(r"Bypassing (?:signal )?(?:SIGTERM|15)|Received SIGTERM|Received \S+ death signal", _mark("signalled")),
     _rule(r"Child process with PID <pid> terminated with code <code>\.", _exit()),
     # torchrun, mp.spawn, DeepSpeed and accelerate
@@ -200,9 +201,10 @@ RULES = [
     _rule(r"rank *: <rank> \(local_rank: <local>\)", _begin()),
     _rule(r"exitcode *: <code> \(pid: <pid>\)", _end),
     _rule(r"process <local> terminated with (?:signal (?P<signal>SIG[A-Z]+)|exit code <code>)", _exit()),
-    _rule(r"exits with return code = <code>|Command '.*(?:--local.rank|python).*' died with <Signals\.(?P<signal>\w+)", _exit()),
-    _rule(r"distributed[./](?:elastic|run|launch)|ChildFailedError|multiprocessing[./]spawn\.P|\[launch\.py:\d", _mark("agent")),
-    _rule(r"-- Process \d+ terminated with the following|via 15, forcefully exiting", _mark("agent")),
+    _rule(r"exits with return code = <code>", _exit()),
+    _rule(r"Command '.*(?:--local.rank|python).*' died with <Signals\.(?P<signal>\w+)", _exit()),
+    _rule(r"distributed[./](?:elastic|run|launch)|ChildFailedError|multiprocessing[./]spawn\.P", _mark("agent")),
+    _rule(r"\[launch\.py:\d|-- Process \d+ terminated with the following", _mark("agent")),
     _rule(r"will restart worker group|Restarting worker group", _mark("restart")),
     # Open MPI
     _rule(r"noticed that process rank <task> with PID <pid>(?: on node <host>)?", _begin(first=True)),
@@ -214,7 +216,7 @@ RULES = [
     _rule(r"(?:with errorcode|Errorcode:) <code>", _end),
     _rule(r"has exited due to process rank <task> with PID <pid>(?: on node <host>)?", _begin(first=True)),
     _rule(r"exiting improperly|exiting without calling", _end),
-    _rule(r"Primary job +terminated normally, but", _mark("teardown")),
+    _rule(r"Primary job +terminated normally, but|ChildFailedError|BAD TERMINATION OF", _mark("failed")),
     _rule(r"P?O?RTE has lost communication with a remote daemon", _stop("node_failure", 6)),
     _rule(r"Remote daemon: \S+ on node (?P<hosts>[\w.-]+)", _stop("node_failure", 7)),
     # MPICH and its descendants
@@ -233,10 +235,12 @@ RULES = [
 # Looser wording, which only counts in a line that no rule above has explained.
 FALLBACKS = [
     _rule(r"(?i:\bexit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status))[:= ]+<code>\b", _exit(False, by_launcher=False)),
-    _rule(r"(?i:\b(?:restart(?:ed|ing)(?: the)?(?: job|training)|requeued job \d+ start|restart.count\W+[1-9]))", _mark("restart")),
-    _rule(r"(?i:^\W*(?:job )?(?:restarted\b|attempt [2-9]))", _mark("restart")),
-    _rule(r"(?i:\bresum(?:ed|ing) (?:\w+ )?(?:from|at)\b|\bjob \w*\d\w*(?::| on | start)|\bstarting (?:job|training|run)\b)", _mark("start")),
-    _rule(r"Setting OMP_NUM_THREADS|(?i:\b(?:world[_ ]size|nnodes|nproc.per.node|num_machines|node_rank)\W{1,3}\d)", _mark("start")),
+    _rule(r"(?i:\b(?:restart(?:ed|ing)(?: the)?(?: job|training)|requeued job \d+ start))", _mark("restart")),
+    _rule(r"(?i:^\W*(?:job )?(?:restarted\b|attempt [2-9])|restart.count\W+[1-9])", _mark("restart")),
+    _rule(r"(?i:\bresum(?:ed|ing) (?:\w+ )?(?:from|at)\b)", _mark("start")),
+    _rule(r"(?i:\bjob \w*\d\w*(?::| on | start)|\bstarting (?:job|training|run)\b)", _mark("start")),
+    _rule(r"Setting OMP_NUM_THREADS", _mark("start")),
+    _rule(r"(?i:\b(?:world[_ ]size|nnodes|nproc.per.node|num_machines|node_rank)\W{1,3}\d)", _mark("start")),
     _rule(r"GLOBAL_RANK: <rank>, MEMBER: \d+/\d|Starting with \d+ processes|\b\d+ (?:ranks|nodes)\b", _mark("start")),
     _rule(r"(?i:rank[ =:]{1,2}\d+(?:/\d+| of \d+|.{0,40}\b(?:pid|host|hostname|node|on)[ =:]{1,2}\w))", _mark("start")),
     _rule(r"comm 0x[0-9a-f]+ rank \d+ n[rR]anks \d", _mark("detail")),

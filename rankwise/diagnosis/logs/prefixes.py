@@ -1,8 +1,8 @@
-"""Undoes what launchers, terminals and log collectors did to a rank's output: gives back its lines, and whose they are."""
+"""Undoes what launchers, terminals and log collectors did to output: gives back its lines, and whose they are."""
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 from rankwise.diagnosis.logs.events import NOBODY, Line, Origin
@@ -48,8 +48,13 @@ def split_lines(data: bytes, writer: Origin, mender: Mender) -> Iterator[Line]:
     """The lines of a passage from a file that `writer` wrote, in the order in which they began."""
     text = _clean(data)
     hosts = frozenset(_HOST_PROOF.findall(text))
-    rows = _drop_line_numbers(_drop_line_numbers(text.removesuffix("\n").split("\n"), _MPICH), _LABEL)
-    lines = [_peel_outer(row, writer, hosts) for row in rows]
+    rows = text.removesuffix("\n").split("\n")
+    for numbering in (_MPICH, _LABEL):
+        if _are_line_numbers(rows, numbering):
+            rows = [_without(numbering, row) for row in rows]
+    lines = [_peel_outer(Line(writer, row), hosts) for row in rows]
+    if _are_line_numbers((line.text for line in lines), _MPICH):
+        lines = [_peel_outer(line._replace(text=_without(_MPICH, line.text)), hosts) for line in lines]
     if _TAG.search(text):
         lines = _rejoin(lines, _TAG, spaced=all(text.startswith((" ", "\n"), tag.end()) for tag in _TAG.finditer(text)))
     elif ranks := frozenset(found["task"] for line in lines if (found := _MPICH.match(line.text))):
@@ -58,8 +63,8 @@ def split_lines(data: bytes, writer: Origin, mender: Mender) -> Iterator[Line]:
         lines = mender.mend(lines)
     for origin, whole, stamp, _ in lines:
         for index, part in enumerate(whole.split("\r")):
-            outer = _peel_outer(part, origin, hosts) if index else Line(origin, part, stamp)
-            yield from _peel_inner(outer)
+            line = Line(origin, part, stamp)
+            yield from _peel_inner(_peel_outer(line, hosts) if index else line)
 
 
 def _clean(data: bytes) -> str:
@@ -72,15 +77,16 @@ def _clean(data: bytes) -> str:
     return _BAR_END.sub("\\1\r", text)
 
 
-def _drop_line_numbers(rows: list[str], prefix: re.Pattern[str]) -> list[str]:
+def _are_line_numbers(rows: Iterable[str], prefix: re.Pattern[str]) -> bool:
     """A log viewer's line numbers look like labels, but only ever go up."""
-    found = [prefix.match(row) for row in rows]
-    numbers = [int(match["task"]) for match in found if match]
+    numbers = [int(found["task"]) for found in map(prefix.match, rows) if found]
     if not numbers or numbers[0] == 0 or any(a >= b for a, b in pairwise(numbers)):
-        return rows
-    if len(numbers) < 5 and numbers[0] < 1024:
-        return rows
-    return [row[match.end() :] if match else row for row, match in zip(rows, found, strict=True)]
+        return False
+    return len(numbers) >= 5 or numbers[0] >= 1024
+
+
+def _without(prefix: re.Pattern[str], row: str) -> str:
+    return row[found.end() :] if (found := prefix.match(row)) else row
 
 
 @functools.lru_cache(maxsize=1 << 14)
@@ -92,15 +98,15 @@ def _apply(prefix: re.Pattern[str], text: str, outer: Origin) -> Origin:
     return Origin.of(groups | aliases).over(outer)
 
 
-def _peel_outer(text: str, origin: Origin, hosts: frozenset[str]) -> Line:
+def _peel_outer(line: Line, hosts: frozenset[str]) -> Line:
     """Takes off what collectors, pdsh, Ray and srun put in front, in any order."""
-    stamp, labelled = "", False
-    text = text.lstrip("\r\ufffd")
+    origin, stamp, labelled = line.origin, line.stamp, False
+    text = line.text.lstrip("\r\ufffd")
     while True:
         if not labelled and (found := _LABEL.match(text)):
             origin, labelled = _apply(_LABEL, found[0].rstrip() + " ", origin), True
         elif found := _STAMP.match(text):
-            stamp = found[0]
+            stamp = stamp or found[0]
         elif (found := _RAY.match(text) or _POD.match(text)) or (
             hosts and (found := _HOST.match(text)) and found["host"] in hosts
         ):

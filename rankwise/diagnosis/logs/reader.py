@@ -20,7 +20,8 @@ _ROUTINE: list[tuple[What, str]] = [
         "finished",
         r"(?i)\b(?:train(?:ing)?|run|fit|all)(?: is| has)? (?:completed?|finished|done|succeeded)\b|\bfinished training"
         r"|\b(?:finished|exits|exited) successfully|\bexit(?:ed)?(?: with)?[ _]?(?:code|status)[:= ]+0\b"
-        r"|max_(?:epochs|steps)=\d+` reached|train_runtime|^\W*(?:done|finished|success)\W*$|saved final|final (?:model|checkpoint) saved",
+        r"|max_(?:epochs|steps)=\d+` reached|train_runtime|^\W*(?:done|finished|success)\W*$"
+        r"|saved final|final (?:model|checkpoint) saved",
     ),
     ("loss", r"""(?i)(?:\b|_)loss['"]?[ :=]{1,4}\d"""),
     ("bar", r"\d%\||\dit/s|\ds/it"),
@@ -34,7 +35,9 @@ _PROCESS = re.compile(
 # In any other process group, "Rank N" counts within that group.
 _STATED_RANK = re.compile(r"\[(?:PG (?:ID )?0 (?:PG GUID 0)?(?:\(default_pg\))? ?)?Rank (\d{1,6})\]")
 _NCCL_SEQUEL = re.compile(r"nccl[A-Z]\w+: |Last error:")
-_FATAL = re.compile(r"terminated with exception|what\(\):|Watchdog caught|Xid|slurmstepd|error: execve|stopping")
+_FATAL = re.compile(
+    r"\[[EF]\d* (?!.*server socket)|terminated with exception|what\(\):|Xid|slurmstepd|error: execve|stopping"
+)
 _WARNING = re.compile(r"(?i)^\W*warn(?:ing)?\b|[\[ |-]warning[\] :|]")
 
 
@@ -47,6 +50,7 @@ class Patterns:
         self.rules = [(re.compile(pattern, re.ASCII), handler) for pattern, handler in rules]
         groups = [[pattern for pattern, _ in rules], table.patterns, [*tracebacks.TRIGGERS, _ABORT]]
         self.first_signature, self.first_trigger = len(rules), len(rules) + len(table.patterns)
+        self.timeouts = {len(rules) + index for index, role in enumerate(table.roles) if role == "timeout"}
         self.first_routine = sum(map(len, groups))
         notable = [pattern for group in groups for pattern in group]
         self.in_line = PatternSet([*notable, *(pattern for _, pattern in _ROUTINE)])
@@ -182,7 +186,7 @@ def _locate(line: Line) -> Origin:
 def _failure(line: Line, match: Match) -> Failure:
     if line.uncaught or match.kind == "native_crash" or _FATAL.search(line.text):
         fatality = Fatality.CERTAIN
-    elif EXCUSE.search(line.text) or _WARNING.search(line.text, 0, 80):
+    elif match.role != "echo" and (EXCUSE.search(line.text) or _WARNING.search(line.text, 0, 80)):
         fatality = Fatality.EXCUSED
     else:
         fatality = Fatality.POSSIBLE

@@ -6,7 +6,8 @@ import signal
 from rankwise.diagnosis import frames
 from rankwise.diagnosis.logs.attempts import Attempt
 from rankwise.diagnosis.logs.events import Event, Exit, Failure, Stop
-from rankwise.diagnosis.logs.judge import Finding, Judge
+from rankwise.diagnosis.logs.evidence import Evidence
+from rankwise.diagnosis.logs.judge import Finding, judge
 from rankwise.diagnosis.signatures import trim
 from rankwise.diagnosis.wording import name_hosts, name_ranks
 from rankwise.results.frame import Frame
@@ -25,13 +26,13 @@ _STOPS = {
 
 
 def write_verdict(attempt: Attempt, complete: bool) -> Verdict:
-    judge = Judge(attempt.events, complete)
-    finding = judge.find()
+    evidence = Evidence(attempt.events, complete)
+    finding = judge(evidence)
     ranks = sorted({origin.rank for origin in finding.culprits if origin.rank is not None})
     named = [origin for origin in finding.culprits if origin.rank is not None] or finding.culprits
     hosts = sorted(
         {
-            judge.roster.hosts.get(origin.rank, origin.host) if origin.rank is not None else origin.host
+            evidence.roster.hosts.get(origin.rank, origin.host) if origin.rank is not None else origin.host
             for origin in named
         }
         - {None},
@@ -45,9 +46,9 @@ def write_verdict(attempt: Attempt, complete: bool) -> Verdict:
         verdict.summary = _summary(lead)
         verdict.evidence = [_quote(lead), *map(scrub, frames.describe(stack))]
         verdict.place = scrub(frames.place(stack))
-    elif not judge.finished:
+    elif not evidence.finished:
         finding.notes.append("It does not show that the job finished either: it may be running, or the log cut short.")
-    verdict.notes = [scrub(note) for note in (*finding.notes, *_notes(verdict, finding, judge, attempt))]
+    verdict.notes = [scrub(note) for note in (*finding.notes, *_notes(verdict, finding, evidence, attempt))]
     return verdict
 
 
@@ -80,29 +81,29 @@ def _stack(lead: Event, finding: Finding, events: list[Event]) -> list[Frame]:
     return []
 
 
-def _notes(verdict: Verdict, finding: Finding, judge: Judge, attempt: Attempt) -> list[str]:
+def _notes(verdict: Verdict, finding: Finding, evidence: Evidence, attempt: Attempt) -> list[str]:
     notes = []
-    ranks, world = verdict.ranks, judge.roster.world
-    if len(ranks) > 1 and len(ranks) == judge.roster.stated_world:
+    ranks, world = verdict.ranks, evidence.roster.world
+    if len(ranks) > 1 and len(ranks) == evidence.roster.stated_world:
         notes.append("Every rank failed in the same way.")
     elif len(ranks) > 1 and len(verdict.hosts) == 1 and world > len(ranks):
         host = verdict.hosts[0]
-        elsewhere = set(judge.roster.hosts.values()) - {host}
-        if elsewhere and all(judge.roster.hosts.get(rank) == host for rank in ranks):
+        elsewhere = set(evidence.roster.hosts.values()) - {host}
+        if elsewhere and all(evidence.roster.hosts.get(rank) == host for rank in ranks):
             notes.append(f"Only the ranks on {name_hosts([host])} failed: look at what that node lacks.")
     if not ranks and (local := sorted({o.local for o in finding.culprits if o.local is not None})):
         notes.append(f"It was local {name_ranks(local)}, but the log does not say of which node.")
 
-    victims = [v for v in judge.victims if v.origin.rank is not None and v.origin.rank not in ranks]
+    victims = [v for v in evidence.victims if v.origin.rank is not None and v.origin.rank not in ranks]
     if victims and verdict.kind not in ("none", "network"):
         waited = {victim.role == "timeout" for victim in victims if victim.kind != "unknown"}
         did = (
             "timed out waiting" if waited == {True} else "timed out or lost a peer" if True in waited else "lost a peer"
         )
         notes.append(f"{name_ranks(v.origin.rank or 0 for v in victims).capitalize()} only {did}.")
-    if judge.stop and judge.stop.kind != verdict.kind:
-        notes.append(f"The job was later ended by {_STOPS[judge.stop.kind]}.")
-    if survived := [f for f in judge.survived if f.role == "cause" and f.kind != verdict.kind]:
+    if evidence.stop and evidence.stop.kind != verdict.kind:
+        notes.append(f"The job was later ended by {_STOPS[evidence.stop.kind]}.")
+    if survived := [f for f in evidence.survived if f.role == "cause" and f.kind != verdict.kind]:
         notes.append(f"The job went on after other errors, the last of them: {_quote(survived[-1])[:120]}")
     if any(isinstance(event, Stop | Exit) for event in attempt.earlier):
         stops = [event for event in attempt.earlier if isinstance(event, Stop)]

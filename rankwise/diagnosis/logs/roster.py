@@ -12,7 +12,8 @@ T = TypeVar("T")
 _LARGEST_NODE = 8
 _N = r"(\d{1,6})\b"
 _WORLD = re.compile(
-    rf"(?i)(?<![a-z]_)(?<!parallel )\bworld[_ ]size\W{{1,3}}{_N}|MEMBER: \d+/{_N}|\bnranks {_N}|(?<!local.)rank[ =:]+\d+(?:/| of |\(){_N}"
+    rf"(?i)(?<![a-z]_)(?<!parallel )\bworld[_ ]size\W{{1,3}}{_N}|MEMBER: \d+/{_N}|\bnranks {_N}"
+    rf"|(?<!local.)rank[ =:]+\d+(?:/| of |\(){_N}"
     rf"|Starting with {_N} processes|\b{_N} ranks\b"
 )
 _NODES = re.compile(rf"(?i)\b(?:nnodes|num_machines|num_nodes)\W{{1,3}}{_N}|\b{_N} nodes\b|\bnode \d+(?:/| of ){_N}")
@@ -20,10 +21,13 @@ _NODE_RANK = re.compile(rf"(?i)\b(?:node|machine).rank\W{{1,3}}{_N}")
 _PER_NODE = re.compile(rf"(?i)\b(?:nproc.per.node|local_world_size)\W{{1,3}}{_N}|nodes x {_N} GPUs")
 _COMMUNICATOR = re.compile(rf"comm 0x[0-9a-f]+ rank {_N} n[rR]anks {_N}")
 _INTRODUCTION = [
-    re.compile(r"(?i)(?<!local.)(?<!node.)(?<![a-z])rank[ =:]{1,2}(?P<rank>\d{1,6})\b"),
+    re.compile(
+        r"(?i)(?<!local.)(?<!node.)(?<![a-z])(?<!from )(?<!for )(?<!to )(?<!with )rank[ =:]{1,2}(?P<rank>\d{1,6})\b"
+    ),
     re.compile(r"(?i)\bpid[ =:]{1,2}(?P<pid>\d{1,9})\b"),
     re.compile(
-        r"(?i)(?:\b(?:host|hostname|node|ip)[ =:]{1,2}|\bon (?:host |node )?)(?!(?:cuda|gpu|cpu|device|port|host|node|step|epoch|batch)\b|gpu\d\b)"
+        r"(?i)(?:\b(?:host|hostname|node|ip)[ =:]{1,2}|\bon (?:host |node )?)"
+        r"(?!(?:cuda|gpu|cpu|device|port|host|node|step|epoch|batch)\b|gpu\d\b)"
         r"(?P<host>[a-z][\w.-]*[\d-]\w*(?:\.[a-z][\w.-]*\w)?|\d+\.\d+\.\d+\.\d+)"
     ),
 ]
@@ -130,7 +134,8 @@ class Roster:
         if origin.host:
             return origin.host
         for key in (("rank", origin.rank), ("task", origin.task), ("task", None if self.nested else origin.rank)):
-            if key[1] is not None and _only(map(_short, hosts := self._hosts.get(key, set()))):
+            hosts = self._hosts.get(key, set())
+            if key[1] is not None and _only([_short(host) for host in hosts]):
                 return min(hosts, key=len)
         return None
 

@@ -1,10 +1,11 @@
-"""Mends lines that srun cut up. With --label it ends every chunk that it reads with a newline, which leaves no trace."""
+"""Mends lines that srun cut up. With --label it ends each chunk that it reads with a newline, like any other line."""
 
 import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
+from typing import Any
 
 from rankwise.diagnosis.logs.events import Line, Origin
 from rankwise.diagnosis.signatures import compile_pattern
@@ -21,41 +22,61 @@ _PHRASES = [
     r"Fatal Python error: \w",
     r"The above exception was the direct cause|During handling of the above exception",
     r"WorkNCCL\(SeqNum=\d+, OpType=\w+, ",
+    r"(?:Runtime|Value|Key|Index|Type|Assertion|Attribute|Timeout|OS)Error: ",
+]
+# These run on into the next line too easily to prove anything, but help once a log is known to be shredded.
+_HINTS = [
+    r"(?i:(?:step|iter|epoch|loss)[ :=]{1,2}(?:\d|nan)|training (?:complete|finished)|retrying|skipping)",
+    r"(?i:world_size=\d+ |nproc_per_node=\d|rank \d+ of \d+ on \w)",
 ]
 _LINE_START = re.compile(
     r"\[(?:rank|default)\d|\[?[IWEF]\d{3,4} \d|\[[IWEF] |\[?\d{4}-\d\d-\d\d| *File \"|Traceback \(|Fatal Python error"
     r"|Current thread|Thread 0x|Extension modules| {4}\S|  (?:time|host|rank|exitcode|error_file|traceback) *: "
     r"|Root Cause|Failures:|\[\d+\]:|={9}|-{9}|slurmstepd|terminate called|  what\(\)|[\w.-]+:\d+:\d+ \[|frame #"
-    r"|The above exception|During handling|(?P<exception>[\w.]{0,120}(?:Error|Exception)\b)"
+    r"|The above exception|During handling|ERROR: |Last error:|(?i:step|iter|epoch) \d|[Tt]raining (?:compl|finish)"
+    r"|(?P<exception>[\w.]{0,120}(?:Error|Exception)\b)"
 )
 _HALF_A_NAME = re.compile(r"(?:\[\w+\]: ?)*[\w.]*")
+_UNBOUNDED = re.compile(r"\.[*+]|\\S[*+]")
+_ANCHORED = re.compile(r"(?<!\[)\^|\$")
+
+
+def _any_of(patterns: Iterable[str]) -> Any:
+    return compile_pattern("|".join(f"(?:{pattern})" for pattern in patterns).replace(r"\b", ""))
 
 
 class Mender:
     def __init__(self, patterns: Iterable[str]) -> None:
+        patterns = [pattern for pattern in (*_PHRASES, *patterns) if not _ANCHORED.search(pattern)]
         # A pattern that can match any text would join lines that have nothing to do with each other.
-        bounded = [pattern for pattern in patterns if not re.search(r"\.[*+]|\\S[*+]|(?<!\[)\^|\$", pattern)]
-        self._phrase = compile_pattern(
-            "|".join(f"(?:{pattern})" for pattern in (*_PHRASES, *bounded)).replace(r"\b", "")
-        )
+        self._proof = _any_of(pattern for pattern in patterns if not _UNBOUNDED.search(pattern))
+        self._hint = _any_of([*(_UNBOUNDED.sub(".{0,12}?", pattern) for pattern in patterns), *_HINTS])
 
     def mend(self, lines: list[Line]) -> list[Line]:
         tasks: defaultdict[Origin, list[int]] = defaultdict(list)
         for index, line in enumerate(lines):
-            if line.origin.task is not None:
-                tasks[line.origin].append(index)
+            tasks[line.origin].append(index)
+        outputs = [(indices, [lines[index].text for index in indices]) for indices in tasks.values()]
+        proofs = [set(_cuts_within(self._proof, pieces)) for _, pieces in outputs]
+        # Once srun is proven to shred, whatever follows a known line and starts none itself is a shred of it.
+        # Without labels, a terminal's wrapping is more likely, and only the cuts that are proven are mended.
+        shredded = any(cuts and origin.task is not None for origin, cuts in zip(tasks, proofs, strict=True))
         mended: list[Line | None] = list(lines)
-        for indices in tasks.values():
-            pieces = [lines[index].text for index in indices]
-            if not (cuts := self._cuts_within_phrases(pieces)):
+        for origin, (indices, pieces), cuts in zip(tasks, outputs, proofs, strict=True):
+            if eager := shredded and origin.task is not None:
+                cuts.update(_cuts_within(self._hint, pieces))
+            elif not cuts:
                 continue
-            # This task's output is proven to be shredded, so now any piece that starts no known line is a shred.
             start, known = 0, False
             for at, piece in enumerate(pieces):
                 starts = _LINE_START.match("".join(pieces[at : at + 40]))
-                if starts and starts["exception"] and pieces[start] and _HALF_A_NAME.fullmatch(pieces[start]):
+                if starts and starts["exception"] and pieces[start] and at and _HALF_A_NAME.fullmatch(pieces[start]):
                     starts = None
-                if at and (at in cuts or (known and piece and not starts and len(pieces[start]) < _LONGEST_MENDED)):
+                if (
+                    at
+                    and (at in cuts or (eager and known and piece and not starts))
+                    and len(pieces[start]) < _LONGEST_MENDED
+                ):
                     pieces[start] += piece
                     mended[indices[start]] = lines[indices[start]]._replace(text=pieces[start])
                     mended[indices[at]] = None
@@ -64,17 +85,16 @@ class Mender:
                     start, known = at, bool(starts and piece)
         return [line for line in mended if line is not None]
 
-    def _cuts_within_phrases(self, pieces: list[str]) -> set[int]:
-        """The indices of the pieces that begin in the middle of a known phrase."""
-        encoded = [piece.encode(errors="replace") for piece in pieces]
-        offsets = list(accumulate(map(len, encoded), initial=0))
-        joined = b"".join(encoded)
-        cuts: set[int] = set()
-        for found in self._phrase.finditer(joined):
-            start, end = found.span()
-            first, last = bisect_right(offsets, start), bisect_left(offsets, end)
-            if first < last and end - start < _LONGEST_PHRASE:
-                pieces_spanned = (joined[start : offsets[first]], joined[offsets[last - 1] : end])
-                if not any(map(self._phrase.search, pieces_spanned)):  # Else it merely ran on into its neighbour.
-                    cuts.update(range(first, last))
-        return cuts
+
+def _cuts_within(phrase: Any, pieces: list[str]) -> Iterator[int]:
+    """The indices of the pieces that begin in the middle of a phrase."""
+    encoded = [piece.encode(errors="replace") for piece in pieces]
+    offsets = list(accumulate(map(len, encoded), initial=0))
+    joined = b"".join(encoded)
+    for found in phrase.finditer(joined):
+        start, end = found.span()
+        first, last = bisect_right(offsets, start), bisect_left(offsets, end)
+        if first < last and end - start < _LONGEST_PHRASE:
+            head, tail = joined[start : offsets[first]], joined[offsets[last - 1] : end]
+            if not phrase.match(head) and not phrase.fullmatch(tail):  # Else it merely ran on into its neighbour.
+                yield from range(first, last)

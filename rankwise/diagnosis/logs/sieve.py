@@ -1,21 +1,28 @@
 """Picks the few parts of a large log that are worth reading line by line.
 
 Every byte passes once through RE2. Python only sees both ends of the file, the first and the last occurrence of each
-pattern, and the latest blocks in which any pattern occurs, so its work is bounded whatever the log is full of.
+pattern, rare errors, and the latest blocks in which any pattern occurs.
+So its work is bounded, whatever the log is full of.
 """
 
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 from rankwise.diagnosis.signatures import PatternSet
 
-_END_COST = 1 << 20
-_RECENT_COST = 12 << 20
+_END_COST = 512 << 10
+_RECENT_COST = 2 << 20
+_VITAL_COST = 6 << 20
 _LINE_COST = 100  # Reading a line takes about as long as reading this many more bytes of it.
 _OVERLAP = 300
 _PASSAGE_BYTES = 1 << 20
+_MESSAGE = re.compile(rb"Error: \W{0,3}[A-Za-z_ ]{3,16}")
+_MOST_MESSAGES = 50_000
+_RARE_BLOCKS = 3
+_MOST_RARE = 12
 
 _Excerpt = dict[int, bytes]  # Blocks by their index: one in which a pattern occurs, and its neighbours.
 
@@ -31,28 +38,53 @@ class _Latest:
 
     def __init__(self, budget: int) -> None:
         self._left = budget
-        self.excerpts: deque[tuple[_Excerpt, int]] = deque()
+        self._excerpts: deque[tuple[_Excerpt, int]] = deque()
         self.overflowed = False
 
+    def __iter__(self) -> Iterator[_Excerpt]:
+        return (excerpt for excerpt, _ in self._excerpts)
+
     def add(self, excerpt: _Excerpt, cost: int) -> None:
-        self.excerpts.append((excerpt, cost))
+        self._excerpts.append((excerpt, cost))
         self._left -= cost
-        while self._left < 0 and len(self.excerpts) > 2:
-            self._left += self.excerpts.popleft()[1]
+        while self._left < 0 and len(self._excerpts) > 2:
+            self._left += self._excerpts.popleft()[1]
             self.overflowed = True
 
 
+class _Rare:
+    """The excerpts with an error message that few blocks have, such as one rank's own among thousands of echoes."""
+
+    def __init__(self) -> None:
+        self._blocks: Counter[bytes] = Counter()
+        self.excerpts: dict[bytes, _Excerpt] = {}
+
+    def add(self, excerpt: _Excerpt, block: bytes) -> None:
+        if len(self._blocks) > _MOST_MESSAGES:
+            self._blocks.clear()
+        for message in set(_MESSAGE.findall(block)):
+            self._blocks[message] += 1
+            if self._blocks[message] == 1:
+                self.excerpts[message] = excerpt
+            elif self._blocks[message] > _RARE_BLOCKS:
+                self.excerpts.pop(message, None)
+        while len(self.excerpts) > _MOST_RARE:
+            del self.excerpts[next(iter(self.excerpts))]
+
+
 class Sieve:
-    def __init__(self, patterns: PatternSet, files: int) -> None:
-        self._patterns = patterns
+    def __init__(self, patterns: PatternSet, vital: set[int], files: int) -> None:
+        self._patterns, self._vital = patterns, vital
         self._files = files  # They share the budget.
-        self.block_size = max(4 << 10, min(32 << 10, (8 << 20) // files)) & ~1
-        self.dropped_matches = False
+        self.block_size = max(4 << 10, min(32 << 10, (2 << 20) // files)) & ~1
+        self.complete = True
+        """Whether every occurrence of the vital patterns, given by index, was kept."""
 
     def sift(self, blocks: Iterable[bytes]) -> Iterator[Passage]:
         head: _Excerpt = {}
         head_left = _END_COST // self._files
-        tail, recent = _Latest(head_left), _Latest(_RECENT_COST // self._files)
+        tail, recent, vital = (_Latest(budget // self._files) for budget in (_END_COST, _RECENT_COST, _VITAL_COST))
+        rare = _Rare()
         first: dict[int, _Excerpt] = {}
         last: dict[int, _Excerpt] = {}
         excerpt: _Excerpt = {}
@@ -62,20 +94,22 @@ class Sieve:
             if head_left > 0:
                 head[index], head_left = block, head_left - cost
             tail.add({index: block}, cost)
+            # The excerpt of the block before, if it has one, ends with this block.
             follows_match, excerpt[index] = index - 2 in excerpt, block
             excerpt = {}
             if found := self._patterns.find(previous[-_OVERLAP:] + block):
                 excerpt = {index - 1: previous, index: block}
-                recent.add(excerpt, cost if follows_match else 3 * cost)
+                latest = recent if self._vital.isdisjoint(found) else vital
+                latest.add(excerpt, cost if follows_match else 3 * cost)
+                rare.add(excerpt, block)
                 for pattern in found:
                     last[pattern] = excerpt
                     first.setdefault(pattern, excerpt)
             previous = block
-        self.dropped_matches |= recent.overflowed
-        latest = (excerpt for excerpt, _ in (*tail.excerpts, *recent.excerpts))
-        kept = {
-            i: block for excerpt in (head, *first.values(), *last.values(), *latest) for i, block in excerpt.items()
-        }
+        self.complete &= not vital.overflowed
+        kept = head
+        for excerpt in (*first.values(), *last.values(), *rare.excerpts.values(), *tail, *recent, *vital):
+            kept |= excerpt
         return _passages(kept)
 
 

@@ -3,9 +3,11 @@
 import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from signal import SIGABRT
 from typing import NamedTuple
 
 from rankwise.diagnosis.logs.events import Failure
+from rankwise.diagnosis.logs.evidence import Evidence
 from rankwise.diagnosis.logs.roster import Roster
 from rankwise.diagnosis.wording import name_ranks
 from rankwise.results.verdict import Kind
@@ -15,7 +17,7 @@ _COUNTERS = re.compile(
     r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}),.{0,60}?last completed (?:NCCL )?work: (-?\d{1,18})"
 )
 _FINGERPRINT = re.compile(r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\((.*?)(?:, TensorDevice|\)|$)")
-_ABSENT = re.compile(r"Ranks? ((?:\d{1,6}(?:, )?)+) failed to pass monitoredBarrier")
+_ABSENT = re.compile(r"Ranks? \d[\d, ]{0,200} failed to pass monitoredBarrier|\[missing ranks: \d[\d, ]{0,200}")
 _UNEVEN = re.compile(r"ALLTOALL|SEND|RECV|COALESCED|^GATHER|^SCATTER")  # Their sizes may differ from rank to rank.
 
 
@@ -40,14 +42,14 @@ def explain_mismatch(failures: list[Failure]) -> Stall:
     return Stall("collective_mismatch", [], "The log does not show which side of the mismatch is the odd one.")
 
 
-def explain_timeout(failures: list[Failure], roster: Roster, complete: bool) -> Stall:
-    """`failures` are the timeouts and echoes. Silence only means something if the log was read `complete`."""
+def explain_timeout(evidence: Evidence) -> Stall:
+    failures, roster = evidence.victims, evidence.roster
     work: dict[int, tuple[int, str, str]] = {}
     counters: dict[int, tuple[int, int]] = {}
     for failure in failures:
         if absent := _ABSENT.search(failure.text):
-            ranks = [int(rank) for rank in re.findall(r"\d+", absent[1])]
-            return Stall("hang", ranks, f"The monitored barrier waited in vain for {name_ranks(ranks)}.")
+            ranks = [int(rank) for rank in re.findall(r"\d{1,6}", absent[0])]
+            return Stall("hang", ranks, f"The log names {name_ranks(ranks)} as absent from the collective.")
         if (rank := failure.origin.rank) is not None:
             if found := _WORK.search(failure.text):
                 work.setdefault(rank, (int(found[1]), found[2], "" if _UNEVEN.search(found[2]) else found[3]))
@@ -62,11 +64,12 @@ def explain_timeout(failures: list[Failure], roster: Roster, complete: bool) -> 
         call = f"{operation} of {size} elements" if size else operation
         return Stall("collective_mismatch", odd, f"Collective {sequence} is {call} on {name_ranks(odd)} alone.")
 
-    waiting = {failure.origin.rank for failure in failures if failure.role == "timeout"}
+    waiting = {failure.origin.rank for failure in failures if failure.kind == "hang"}
+    waiting |= {end.origin.rank for end in evidence.exits if end.code == -SIGABRT}  # The watchdog's doing.
     waiting |= {rank for rank, (enqueued, completed) in counters.items() if enqueued > completed}
     if idle := sorted(rank for rank in counters.keys() - waiting if sequence is None or counters[rank][0] < sequence):
         return Stall("hang", idle, f"The others timed out in a collective that {name_ranks(idle)} never enqueued.")
-    if complete and (silent := _silent(failures, waiting, roster)):
+    if evidence.complete and (silent := _silent(failures, waiting, roster)):
         return Stall("hang", silent, f"Only {name_ranks(silent)} reported no timeout: the others were waiting there.")
     if any("ncclUniqueId from [0]" in failure.text for failure in failures) and 0 not in waiting:
         return Stall("hang", [0], "The others waited for rank 0 to set up the NCCL communicator.")
@@ -86,23 +89,15 @@ def explain_timeout(failures: list[Failure], roster: Roster, complete: bool) -> 
 
 
 def _silent(failures: list[Failure], waiting: set[int | None], roster: Roster) -> list[int]:
-    """The ranks that were not waiting, if they are few enough not to be ranks that were killed before they could say."""
-    if None in waiting and len(waiting) == 1:
-        return []
-    silent = set(range(roster.world)) - waiting
-    observers = {failure.origin.rank for failure in failures if "dump signal" in failure.text}
-    bereaved = {failure.origin.rank for failure in failures if failure.kind == "network"}
-    silent = (silent & observers) or (silent - bereaved) or silent
-    complaining = len(waiting - {None})
-    if not silent or (complaining < 2 and roster.stated_world != 2 and not silent & observers):
+    """The ranks that were not waiting, unless they are so many that some were just killed before they could say."""
+    complaining = {rank for rank in waiting if rank is not None}
+    silent = set(range(roster.world)) - complaining
+    observers = silent & {failure.origin.rank for failure in failures if "dump signal" in failure.text}
+    bereaved = silent & {failure.origin.rank for failure in failures if failure.kind == "network"}
+    silent = observers or (silent - bereaved) or silent
+    if not complaining or (len(complaining) < 2 and roster.stated_world != 2 and not observers):
         return []
     hosts = {roster.hosts.get(rank) for rank in silent}
-    one_whole_host = (
-        len(hosts) == 1
-        and None not in hosts
-        and not any(roster.hosts.get(rank) in hosts for rank in waiting if rank is not None)
-    )
-    few = len(silent) <= max(1, roster.world // 4) and (
-        2 * complaining >= roster.world or bool(silent & observers) or len(silent | bereaved | waiting) >= roster.world
-    )
-    return sorted(silent) if few or (one_whole_host and len(silent) <= complaining) else []
+    one_node = len(hosts) == 1 and None not in hosts and hosts.isdisjoint(map(roster.hosts.get, complaining))
+    few = len(silent) <= max(1, roster.world // 4)
+    return sorted(silent) if few or (one_node and len(silent) <= len(complaining)) else []

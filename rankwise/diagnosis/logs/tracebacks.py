@@ -3,12 +3,13 @@
 import re
 
 from rankwise.diagnosis import frames as stacks
-from rankwise.diagnosis.logs.events import Event, Failure, Fatality, Line, Origin, read_clock
+from rankwise.diagnosis.logs.events import Event, Failure, Fatality, Line, Mark, Origin, read_clock
 from rankwise.diagnosis.signatures import ROLE_ORDER, Match
 from rankwise.results.frame import Frame
 
 _MOST_LINES = 2000
 _MOST_FRAMES = 200
+_TOP_OF_SCRIPT = ("<module>", "_run_module_as_main")
 
 _NAME = r"(?:[A-Za-z_]\w*\.)*\w*(?:Error|Exception|KeyboardInterrupt|SystemExit|StopIteration)"
 _EXCEPTION = re.compile(rf"(?<![\w.])(?<!raise )(?<!except )({_NAME})(?::(?: |$)|\(\w+\):|\s*$)")
@@ -24,7 +25,7 @@ _UNCAUGHT = re.compile(r"Error executing job with overrides|Submitted job trigge
 _OTHERS = re.compile(r"-- Process (?P<local>\d{1,4}) terminated with the|Job \(task=(?P<task>\d{1,6})\) failed during")
 EXCUSE = re.compile(
     r"(?i)\b(?:retry|retrying|skipping|skipped|ignoring|ignored|continuing|falling back|recovered|non-?fatal|handled"
-    r"|trying again|halving|reducing)\b"
+    r"|trying again|halving)\b"
 )
 # These only report that another process failed.
 _WRAPPER = re.compile(
@@ -66,10 +67,11 @@ class Stream:
         self._cause: Failure | None = None
         self._dump_of: Event | None = None
         self._wrapped_lines = 0
+        self._just_raised = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._unfinished or self._dump_of or self._wrapped_lines)
+        return bool(self._unfinished or self._dump_of or self._wrapped_lines or self._just_raised)
 
     def begin_dump(self, event: Event) -> None:
         self.close()
@@ -133,6 +135,10 @@ class Stream:
             self._wrapped_lines = self._wrapped_lines - 1 if len(self._last.text) > 60 and line.text.strip() else 0
             if self._wrapped_lines and len(self.previous.text) > 60:
                 self._last.text = f"{self._last.text.rstrip()} {line.text.strip()}"
+        just_raised, self._just_raised = self._just_raised, False
+        if just_raised and self._last and self._last.fatality == Fatality.POSSIBLE and EXCUSE.search(line.text):
+            self._last.fatality = Fatality.EXCUSED
+            self._events.append(Mark(line.origin, "", what="progress"))
         # An excerpt may start below the header, and a SyntaxError has none.
         found = _EXCEPTION.match(line.text)
         if not found or _NOT_RAISED.match(line.text):
@@ -160,12 +166,8 @@ class Stream:
             fatality=Fatality.CERTAIN if line.uncaught else self._fatality,
             exception=name,
         )
-        if (
-            failure.fatality == Fatality.POSSIBLE
-            and frames
-            and frames[-1].function in ("<module>", "_run_module_as_main")
-        ):
-            failure.fatality = Fatality.LIKELY
+        if failure.fatality < Fatality.LIKELY and frames and frames[-1].function in _TOP_OF_SCRIPT:
+            failure.fatality = Fatality(failure.fatality + 1)
         if herald:
             failure.clock = read_clock(herald)
         if cause is None:
@@ -173,6 +175,7 @@ class Stream:
         self._last = _merge(cause, failure) if cause else failure
         if any("│" in text for text in self._text[-3:]):
             self._wrapped_lines = 4
+        self._just_raised = True
 
     def _frames(self) -> list[Frame]:
         frames = stacks.find_frames("\n".join(self._text))
