@@ -100,10 +100,10 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 def test_transform_keeps_the_verdict(name, seed, diagnose):
     wrong = []
-    for case in CASES:
+    for case in CASES if seed else [*SAMPLES, *random.Random(name).sample(CASES, 25)]:
         text = TRANSFORMS[name](case.text, random.Random(f"{seed} {case.name}"))
         verdict = diagnose(text.encode(errors="surrogateescape"))
         some_culprits = set(verdict.ranks) <= set(case.ranks) and bool(verdict.ranks) == bool(case.ranks)

@@ -66,7 +66,7 @@ def _last_start(events: list[Event]) -> int:
             repeated = greeting in greetings
             greetings.add(greeting)
         working |= what in _PROGRESS
-        if what == "restart" or (repeated and _is_submitit(event)):
+        if (ending and what == "restart") or (repeated and _is_submitit(event)):
             start: int | None = index
         else:
             start = ending.next_start(event, index, repeated) if ending else None
@@ -106,7 +106,7 @@ class _Ending:
         if isinstance(event, Stop) and event.authority > 0 and (event.kind != "cancelled" or event.scope == "JOB"):
             if self._stop is None or event.scope:
                 self._stop = event
-            self._fresh, self._progress = None, 0
+        self._fresh, self._progress = None, 0  # Work that came before this was done in the grace period.
 
     def next_start(self, event: Event, index: int, repeated: bool) -> int | None:
         what = _what(event)
@@ -117,8 +117,10 @@ class _Ending:
         finished = what == "finished" and self._progress >= 3
         if self._stop is None:  # After one exit the other ranks may still be starting, or waiting for their timeout.
             anew = repeated or finished
+        elif what == "start":
+            return index
         else:
-            anew = what == "start" or self._outlives(self._stop, event, finished)
+            anew = self._outlives(self._stop, event, finished)
         return (index if self._fresh is None else self._fresh) if anew else None
 
     def _outlives(self, stop: Stop, event: Event, finished: bool) -> bool:
@@ -131,7 +133,7 @@ class _Ending:
             ended_twice = event.scope == stop.scope == "JOB" and self._fresh is not None
             return ended_twice or abs((event.clock or 0) - (stop.clock or 0)) > TEARDOWN_S
         if far_apart(stop.clock, event.clock):
-            return self._fresh is not None
+            return self._fresh is not None or _what(event) == "clock"
         if stop.kind not in ("preempted", "node_failure"):  # Only these put a job back in the queue.
             return False
         return finished or (isinstance(event, Failure) and event.role == "cause" and _is_news(event))

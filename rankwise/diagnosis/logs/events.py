@@ -123,6 +123,7 @@ What = Literal[
     "failed",
     "agent",
     "detail",
+    "clock",
 ]
 
 

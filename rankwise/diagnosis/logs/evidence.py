@@ -63,8 +63,9 @@ class Evidence:
         match failure.fatality:
             case Fatality.CERTAIN:
                 return finished and progress >= 2 and not self.exits and not OOM_KILLER.search(failure.text)
-            case Fatality.LIKELY if failure.kind != "import_error":
-                return (finished and progress >= 1) or (own_stream and progress >= 3)
+            case Fatality.LIKELY:
+                optional_import = failure.kind == "import_error" and progress >= 2
+                return optional_import or (finished and progress >= 1) or (own_stream and progress >= 3)
             case Fatality.EXCUSED:
                 return progress > 0 or self.finished or not failure.exception
         if failure.role != "cause" and not failure.exception and self.finished and not self.exits:

@@ -55,6 +55,7 @@ def _own_failure(evidence: Evidence) -> Finding | None:
         return None
     lead = min(causes, key=lambda cause: _DEEPEST.index(cause.kind) if cause.kind in _DEEPEST else len(_DEEPEST))
     if lead.kind == "python_exception":  # The same process may say more in another line.
+        lead = next((c for c in causes if c.kind == lead.kind and c.origin.rank is not None), lead)
         vague = ("python_exception", "native_crash")
         lead = next((cause for cause in causes if cause.kind not in vague and cause.origin.may_be(lead.origin)), lead)
     return _blame(evidence, lead, causes)

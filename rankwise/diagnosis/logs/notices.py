@@ -10,7 +10,7 @@ from rankwise.diagnosis.logs.events import NOBODY, Event, Exit, Failure, Fatalit
 from rankwise.diagnosis.logs.tracebacks import EXCUSE
 from rankwise.results.verdict import Kind
 
-_MOST_TASKS = 20_000
+_MOST_NAMES = 1024
 _SIGNALS = {
     "Killed": signal.SIGKILL,
     "Terminated": signal.SIGTERM,
@@ -49,6 +49,8 @@ class Draft:
     first: bool = False
     open: bool = False
     text: str = ""
+    previous: str = ""
+    """srun's last line. Each can stand for many exits, so one that is repeated is not read again."""
 
 
 Handler = Callable[[Groups, Line, Draft], Iterator[Event]]
@@ -59,7 +61,7 @@ def expand(hostlist: str) -> list[str]:
     names: list[str] = []
     for prefix, ranges, suffix in re.findall(r"([\w.-]*)\[([\d,-]+)\]([\w.-]*)", hostlist):
         for low, high in re.findall(rf"({_NUMBER})(?:-({_NUMBER}))?", ranges):
-            numbers = range(int(low), int(high or low) + 1)[: _MOST_TASKS - len(names)]
+            numbers = range(int(low), int(high or low) + 1)[: _MOST_NAMES - len(names)]
             names += [f"{prefix}{number:0{len(low)}}{suffix}" for number in numbers]
     return names + re.findall(r"\w(?:[\w.-]*\w)?", re.sub(r"[\w.-]*\[[\d,-]+\][\w.-]*", "", hostlist))
 
@@ -115,7 +117,8 @@ def _end(groups: Groups, line: Line, draft: Draft) -> Iterator[Event]:
 
 
 def _srun(groups: Groups, line: Line, draft: Draft) -> Iterator[Event]:
-    for task in expand(f"[{groups['tasks']}]"):
+    repeated, draft.previous = line.text == draft.previous, line.text
+    for task in [] if repeated else expand(f"[{groups['tasks']}]"):
         origin = Origin(task=int(task), host=groups["host"])
         if code := _code(groups):
             yield Exit(origin, line.text, code=code)
@@ -234,7 +237,10 @@ RULES = [
 
 # Looser wording, which only counts in a line that no rule above has explained.
 FALLBACKS = [
-    _rule(r"(?i:\bexit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status))[:= ]+<code>\b", _exit(False, by_launcher=False)),
+    _rule(
+        r"(?i:\bexit(?:ed)?(?: with)?(?: exit)?[ _]?(?:code|status))[:= ]+<code>(?:\W*$|\.\s| \(| (?:at|on|after) )",
+        _exit(first=False, by_launcher=False),
+    ),
     _rule(r"(?i:\b(?:restart(?:ed|ing)(?: the)?(?: job|training)|requeued job \d+ start))", _mark("restart")),
     _rule(r"(?i:^\W*(?:job )?(?:restarted\b|attempt [2-9])|restart.count\W+[1-9])", _mark("restart")),
     _rule(r"(?i:\bresum(?:ed|ing) (?:\w+ )?(?:from|at)\b)", _mark("start")),

@@ -12,7 +12,7 @@ from rankwise.diagnosis.signatures import ESCAPES
 _LONGEST_LINE = 4096
 _OVERLAP = 400
 _REPLACEMENTS = {"\0": "", "\ufeff": "", "\b": "", "\xa0": " ", "#011": "\t", "#015": "\r", "#033": "\x1b"}
-_LINE_END = re.compile(r"\r+\n")
+_LINE_END = re.compile(r"(?<!\r)\r+\n")
 _BAR_END = re.compile(r"((?:it/s|s/it)(?:, [^\]\r\n]{0,200})?\])(?=[^\r\n])")
 
 _CTIME = r"\[?[A-Z][a-z]{2} [A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \d{4}\]?"
@@ -57,14 +57,15 @@ def split_lines(data: bytes, writer: Origin, mender: Mender) -> Iterator[Line]:
         lines = [_peel_outer(line._replace(text=_without(_MPICH, line.text)), hosts) for line in lines]
     if _TAG.search(text):
         lines = _rejoin(lines, _TAG, spaced=all(text.startswith((" ", "\n"), tag.end()) for tag in _TAG.finditer(text)))
-    elif ranks := frozenset(found["task"] for line in lines if (found := _MPICH.match(line.text))):
+    elif ranks := _mpich_ranks(lines):
         lines = _rejoin(lines, _MPICH, ranks=ranks)
     elif writer == NOBODY:
         lines = mender.mend(lines)
     for origin, whole, stamp, _ in lines:
         for index, part in enumerate(whole.split("\r")):
-            line = Line(origin, part, stamp)
-            yield from _peel_inner(_peel_outer(line, hosts) if index else line)
+            if part or not index:
+                line = Line(origin, part, stamp)
+                yield from _peel_inner(_peel_outer(line, hosts) if index else line)
 
 
 def _clean(data: bytes) -> str:
@@ -143,6 +144,13 @@ def _rejoin(
 
 _NOT_BEFORE_MPICH_TAG = re.compile(r"(?::\d+:\d+|from|shape|size|Error:) $")
 _NOT_AFTER_MPICH_TAG = re.compile(r"$|NCCL |[-+*/=<>!%@]=? |(?:is|if|for|in|at|and|or|to|but|does|doesn't|vs) ")
+
+
+def _mpich_ranks(lines: list[Line]) -> frozenset[str]:
+    """The ranks in MPICH's prefixes. A few lines that start like one among srun's labels are something else."""
+    ranks = [found["task"] for line in lines if (found := _MPICH.match(line.text))]
+    labelled = sum(line.origin.task is not None for line in lines)
+    return frozenset(ranks if 2 * len(ranks) > labelled else ())
 
 
 def _is_mpich_tag(found: re.Match[str]) -> bool:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 
 from rankwise.diagnosis.logs import notices, tracebacks
-from rankwise.diagnosis.logs.events import Event, Exit, Failure, Fatality, Line, Mark, Origin, What, read_clock
+from rankwise.diagnosis.logs.events import Event, Exit, Failure, Fatality, Line, Mark, Origin, Stop, What, read_clock
 from rankwise.diagnosis.logs.prefixes import split_lines
 from rankwise.diagnosis.logs.shreds import Mender
 from rankwise.diagnosis.logs.sieve import Passage
@@ -72,6 +72,7 @@ class Reader:
         self._drafts: dict[Origin, notices.Draft] = {}
         self._sequels: dict[Origin, tuple[Origin, str]] = {}
         self._events: list[Event] = []
+        self._stopped = False
         self.readable = False
 
     def read(self, passages: Iterable[Passage]) -> list[Event]:
@@ -107,8 +108,11 @@ class Reader:
             self._read_notable(line, stream, found)
         elif found:
             self._read_routine(line, found)
+        if self._stopped and len(events) == before and read_clock(line):  # It may be the next attempt's first line.
+            events.append(Mark(line.origin, "", what="clock"))
         for event in events[before:]:
             event.clock = event.clock or read_clock(line)
+            self._stopped |= isinstance(event, Stop)
         if line.text.strip():
             stream.previous = line
 

@@ -33,10 +33,11 @@ _LINE_START = re.compile(
     r"\[(?:rank|default)\d|\[?[IWEF]\d{3,4} \d|\[[IWEF] |\[?\d{4}-\d\d-\d\d| *File \"|Traceback \(|Fatal Python error"
     r"|Current thread|Thread 0x|Extension modules| {4}\S|  (?:time|host|rank|exitcode|error_file|traceback) *: "
     r"|Root Cause|Failures:|\[\d+\]:|={9}|-{9}|slurmstepd|terminate called|  what\(\)|[\w.-]+:\d+:\d+ \[|frame #"
-    r"|The above exception|During handling|ERROR: |Last error:|(?i:step|iter|epoch) \d|[Tt]raining (?:compl|finish)"
+    r"|The above exception|During handling|ERROR: |Last error:|(?i:step|iter|epoch) \d|[Tt]raining "
     r"|(?P<exception>[\w.]{0,120}(?:Error|Exception)\b)"
 )
-_HALF_A_NAME = re.compile(r"(?:\[\w+\]: ?)*[\w.]*")
+_ROUTINE = re.compile(r"(?i)step|iter|epoch|training")
+_PREFIX = re.compile(r"(?:\[(?:rank|default)\d+\]: ?)+")
 _UNBOUNDED = re.compile(r"\.[*+]|\\S[*+]")
 _ANCHORED = re.compile(r"(?<!\[)\^|\$")
 
@@ -70,7 +71,7 @@ class Mender:
             start, known = 0, False
             for at, piece in enumerate(pieces):
                 starts = _LINE_START.match("".join(pieces[at : at + 40]))
-                if starts and starts["exception"] and pieces[start] and at and _HALF_A_NAME.fullmatch(pieces[start]):
+                if starts and at and _must_go_on(pieces[start], starts):
                     starts = None
                 if (
                     at
@@ -80,10 +81,19 @@ class Mender:
                     pieces[start] += piece
                     mended[indices[start]] = lines[indices[start]]._replace(text=pieces[start])
                     mended[indices[at]] = None
-                    known = True
+                    known = known or not _ROUTINE.match(pieces[start])
                 else:
-                    start, known = at, bool(starts and piece)
+                    start, known = at, bool(starts and piece and not _ROUTINE.match(piece))
         return [line for line in mended if line is not None]
+
+
+def _must_go_on(line: str, next_start: re.Match[str]) -> bool:
+    """Whether `line` is plainly unfinished, though what follows it looks like the start of another."""
+    if next_start[0].startswith(("[rank", "[default")):
+        return False
+    if prefix := _PREFIX.match(line):  # Then every line of the traceback has one.
+        return prefix.end() == len(line) or next_start[0].startswith(" ") or bool(next_start["exception"])
+    return bool(next_start["exception"] and re.fullmatch(r"[\w.]+", line))
 
 
 def _cuts_within(phrase: Any, pieces: list[str]) -> Iterator[int]:

@@ -65,7 +65,8 @@ def explain_timeout(evidence: Evidence) -> Stall:
         return Stall("collective_mismatch", odd, f"Collective {sequence} is {call} on {name_ranks(odd)} alone.")
 
     waiting = {failure.origin.rank for failure in failures if failure.kind == "hang"}
-    waiting |= {end.origin.rank for end in evidence.exits if end.code == -SIGABRT}  # The watchdog's doing.
+    # A rank that aborts without a word in this log was aborted by its watchdog.
+    waiting |= {end.origin.rank for end in evidence.exits if end.code == -SIGABRT} - evidence.victim_ranks
     waiting |= {rank for rank, (enqueued, completed) in counters.items() if enqueued > completed}
     if idle := sorted(rank for rank in counters.keys() - waiting if sequence is None or counters[rank][0] < sequence):
         return Stall("hang", idle, f"The others timed out in a collective that {name_ranks(idle)} never enqueued.")

@@ -9,12 +9,13 @@ from rankwise.results.frame import Frame
 
 _MOST_LINES = 2000
 _MOST_FRAMES = 200
+_LAUNCHERS = ("bin/torchrun", "torch/distributed/run.py", "torch/distributed/launcher/api.py")
 _TOP_OF_SCRIPT = ("<module>", "_run_module_as_main")
 
 _NAME = r"(?:[A-Za-z_]\w*\.)*\w*(?:Error|Exception|KeyboardInterrupt|SystemExit|StopIteration)"
 _EXCEPTION = re.compile(rf"(?<![\w.])(?<!raise )(?<!except )({_NAME})(?::(?: |$)|\(\w+\):|\s*$)")
 # Any class can be raised. At the start of a line, a dotted or two-humped name is enough.
-_ODD_EXCEPTION = re.compile(r"((?:\w+\.)+(?:<locals>\.)?[A-Za-z]\w+|(?:[A-Z]+[a-z\d]+){2,})(?:: |$)")
+_ODD_EXCEPTION = re.compile(r"((?:\w+\.)+(?:<locals>\.)?(?:[A-Z]\w+|timeout|\w*error)|(?:[A-Z]+[a-z\d]+){2,})(?:: |$)")
 _NOT_RAISED = re.compile(
     r"Error\b|nccl|Exception\s*$|\S+: *(?:tensor\()?-?(?:\d+\.\d|nan\b)"
 )  # "MeanSquaredError: 0.3"
@@ -157,12 +158,13 @@ class Stream:
         if self._fatality is None or (_WRAPPER.search(message) and not match):
             return
         self._about = None
+        second_hand = _SECOND_HAND.search(message) or any(frame.file.endswith(_LAUNCHERS) for frame in frames)
         failure = Failure(
             about.over(line.origin) if about else line.origin,
             message,
             frames=frames,
             kind=match.kind if match else "cancelled" if name == "KeyboardInterrupt" else "python_exception",
-            role=match.role if match else "suspect" if _SECOND_HAND.search(message) else "cause",
+            role=match.role if match else "suspect" if second_hand else "cause",
             fatality=Fatality.CERTAIN if line.uncaught else self._fatality,
             exception=name,
         )
