@@ -1,0 +1,202 @@
+"""Staging on the testbed, beside sbcast, rsync and a tar pipe. It needs root and 15 GiB of disk.
+
+Usage: staging.py [broadcast | small_files | memory]...
+
+rankwise's times are the slowest node's, from its staging record, so they leave out the launch. All hosts share this
+machine's cores, so any other load shows in the figures.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from harness import Run, Testbed, why_no_testbed
+
+MIB = 2**20
+LINK_BYTES_PER_S = 400e6 / 8
+Row = tuple[str, str, str]
+
+
+class Bench:
+    """A testbed, with a shared folder for sources and runs."""
+
+    def __init__(self, testbed: Testbed, folder: Path) -> None:
+        self.testbed, self.folder = testbed, folder
+        self.login = testbed.host("login", folder)
+        self.peak_mib = 0.0
+
+    def stage(self, source: Path, nodes: int, cache: str, *, watch_memory: bool = False) -> dict[str, dict[str, Any]]:
+        """Each host's staging record."""
+        hosts = ",".join(f"n{number}" for number in range(1, nodes + 1))
+        options = ("+cluster=mpi", f"cluster.hosts=[{hosts}]", f"stage.cache_dir={self.testbed.local / cache}")
+        job = self.login.start("stage", *options, f"data.source={source}")
+        self.peak_mib = 0
+        while watch_memory and job.process.poll() is None:
+            self.peak_mib = max(self.peak_mib, self._largest_node_mib(job.run))
+            time.sleep(0.5)
+        if job.process.wait():
+            raise RuntimeError(f"Staging failed:\n{job.output}")
+        paths = job.run.dir.glob("attempts/1/nodes/n*/staging.json")
+        return {path.parent.name: json.loads(path.read_text())["datasets"]["data"] for path in paths}
+
+    def _largest_node_mib(self, run: Run) -> float:
+        """The sum of the peaks of all that the job has running on a node, supervisor included."""
+        login = os.readlink(f"/proc/{(self.testbed.dir / 'run/login.pid').read_text().strip()}/ns/uts")
+        nodes: Counter[str] = Counter()
+        for process in run.survivors():
+            with contextlib.suppress(OSError):
+                host = os.readlink(f"/proc/{process.pid}/ns/uts")
+                if host != login and (
+                    peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+                ):
+                    nodes[host] += int(peak[1])
+        return max(nodes.values(), default=0) / 1024
+
+    def shell(self, command: str) -> float:
+        """The seconds that a command takes on the login host."""
+        started = time.monotonic()
+        self.login.command("bash", "-eo", "pipefail", "-c", command, check=True)
+        return time.monotonic() - started
+
+    def empty(self, name: str) -> None:
+        for folder in self.testbed.disk("n1").parent.glob(f"*/{name}"):
+            shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def bench(nodes: int) -> Iterator[Bench]:
+    with tempfile.TemporaryDirectory(prefix="rankwise-bench-") as folder, Testbed(nodes) as testbed:
+        yield Bench(testbed, Path(folder))
+
+
+def seconds(records: dict[str, dict[str, Any]]) -> float:
+    return max(float(record["seconds"]) for record in records.values())
+
+
+def total(records: dict[str, dict[str, Any]], field: str) -> int:
+    return sum(record[field] for record in records.values())
+
+
+def write_noise(path: Path, mebibytes: int) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        for _ in range(mebibytes):
+            file.write(os.urandom(MIB))
+    return path
+
+
+def write_small_files(root: Path) -> Path:
+    for folder in range(50):
+        (root / str(folder)).mkdir(parents=True)
+        for number in range(1000):
+            (root / f"{folder}/{number}.bin").write_bytes(os.urandom(4096))
+    return root
+
+
+def broadcast() -> Iterator[Row]:
+    with bench(8) as b:
+        b.testbed("shape", "400mbit")
+        source = b.folder / "set"
+        for number in range(32):
+            write_noise(source / f"{number}.bin", 16)
+        limit, times = 512 * MIB / LINK_BYTES_PER_S, {}
+        for nodes in (2, 4, 8):
+            b.empty("cache")
+            times[nodes] = seconds(b.stage(source, nodes, "cache"))
+            measured = f"{times[nodes]:.1f} s, {times[nodes] / limit:.2f} times the link's limit"
+            yield f"512 MiB to {nodes} nodes at 400 Mbit/s", measured, "at most 1.25" if nodes == 8 else ""
+        yield "8 nodes against 2", f"{times[8] / times[2]:.2f} times", "at most 1.15"
+
+        warm = b.stage(source, 8, "cache")
+        moved = f"{total(warm, 'bytes_received')} bytes moved, {total(warm, 'bytes_hashed')} hashed"
+        yield "warm cache, 8 nodes", f"{seconds(warm):.2f} s, {moved}", "nothing moved or hashed"
+        shutil.rmtree(b.testbed.disk("n5") / "cache")
+        moved = f"{total(b.stage(source, 8, 'cache'), 'bytes_received') / MIB:.1f} MiB received in all"
+        yield "one new node among 7 warm ones", moved, "512 MiB"
+        write_noise(source / "7.bin", 16)
+        moved = (
+            f"{max(record['bytes_received'] for record in b.stage(source, 8, 'cache').values()) / MIB:.1f} MiB a node"
+        )
+        yield "one 16 MiB file of the 32 changed", moved, "16 MiB"
+        b.empty("cache")
+
+        # Their time grows with the node count, so an eighth of the data is enough.
+        file, local, rsh = write_noise(b.folder / "file", 64), b.testbed.local, f"{b.testbed.script} rsh"
+        for name, command in {
+            "sbcast": f"salloc -Q -N 8 sbcast {file} {local}/sbcast",
+            "rsync": f"seq -f n%g 8 | xargs -P 8 -I HOST rsync -a -e '{rsh}' {file} HOST:{local}/rsync",
+        }.items():
+            taken = b.shell(command)
+            yield f"{name}, 64 MiB to 8 nodes", f"{taken:.1f} s, {taken / (limit / 8):.2f} times the link's limit", ""
+
+
+def small_files() -> Iterator[Row]:
+    with bench(1) as b:
+        local, rsh = b.testbed.local, f"{b.testbed.script} rsh"
+        write_small_files(b.testbed.disk("login") / "set")
+        shutil.copytree(b.testbed.disk("login") / "set", b.folder / "set", copy_function=os.link)
+        ways = {
+            "tar pipe": lambda to: b.shell(f"tar -C {local} -c set | {rsh} n1 'tar -x --one-top-level={local}/{to}'"),
+            "rsync": lambda to: b.shell(f"rsync -a -e '{rsh}' {local}/set n1:{local}/{to}"),
+            "from another host": lambda to: seconds(b.stage(local / "set", 1, to)),
+            "from shared storage": lambda to: seconds(b.stage(b.folder / "set", 1, to)),
+        }
+        times: dict[str, list[float]] = {name: [] for name in ways}
+        # Nothing is deleted between runs: ext4 is slow to create files just after it has freed many.
+        for number, (name, way) in enumerate([*ways.items()] * 2):
+            os.sync()
+            times[name].append(way(f"copy-{number}"))
+        tar, rsync = min(times.pop("tar pipe")), min(times.pop("rsync"))
+        yield "50,000 files of 4 KiB: tar pipe", f"{tar:.1f} s", ""
+        yield "50,000 files of 4 KiB: rsync -a", f"{rsync:.1f} s", ""
+        for name, taken in times.items():
+            measured = f"{min(taken):.1f} s, {min(taken) / tar:.2f} times tar, {min(taken) / rsync:.2f} times rsync"
+            yield f"50,000 files of 4 KiB: rankwise, {name}", measured, "at most 1.5 times tar, under rsync"
+
+
+def memory() -> Iterator[Row]:
+    def compare(b: Bench, case: str, tenth: Path, whole: Path, nodes: int) -> Row:
+        short = seconds(b.stage(tenth, nodes, "cache", watch_memory=True))
+        long = seconds(b.stage(whole, nodes, "cache", watch_memory=True))
+        measured = f"{b.peak_mib:.0f} MiB a node; {long:.1f} s, {long / short:.1f} times as long as a tenth of it"
+        return case, measured, "under 200 MiB; about 10 times"
+
+    with bench(2) as b:
+        for name, mebibytes in (("tenth", 512), ("whole", 5120)):
+            os.truncate(write_noise(b.folder / name, 1), mebibytes * MIB)
+        yield compare(b, "5 GiB to 2 nodes, uncapped", b.folder / "tenth", b.folder / "whole", 2)
+    with bench(1) as b:
+        tenth = write_small_files(b.folder / "tenth")
+        for number in range(10):
+            b.shell(f"mkdir -p whole && cp -al tenth whole/{number}")
+        yield compare(b, "500,000 files of 4 KiB to 1 node", tenth, b.folder / "whole", 1)
+
+
+PARTS = {part.__name__: part for part in (broadcast, small_files, memory)}
+
+
+def measure() -> list[Row]:
+    """Rows of (case, measured, target)."""
+    return [row for part in PARTS.values() for row in part()]
+
+
+if __name__ == "__main__":
+    if reason := why_no_testbed():
+        sys.exit(f"This benchmark cannot run: {reason}.")
+    if unknown := [name for name in sys.argv[1:] if name not in PARTS]:
+        sys.exit(f"There is no part {unknown[0]}. The choices are: {', '.join(PARTS)}.")
+    for chosen in sys.argv[1:] or PARTS:
+        for row in PARTS[chosen]():
+            print("| " + " | ".join(row) + " |", flush=True)
+        print(f"load average {os.getloadavg()[0]:.1f}", file=sys.stderr)
