@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-import re2  # type: ignore[import-untyped,unused-ignore]
+import re2
 
 from rankwise import schema
 from rankwise.errors import Refused

@@ -162,6 +162,9 @@ def _annotate(events: list[Event]) -> list[Event]:
             # Most lines lack the "[rankN]" that an error has, so they count for every rank of their stream.
             event.progress_after = sum(progress[origin.task, origin.local, rank] for rank in {origin.rank, None}) / 2
             event.finished_after = finished
+            if isinstance(event, Exit) and event.by_launcher:  # What follows a death is no sign of having survived.
+                progress.clear()
+                finished = False
         elif event.what in _PROGRESS:
             progress[origin.task, origin.local, origin.rank] += int(2 * _PROGRESS[event.what])
         elif event.what == "finished":

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from signal import SIGABRT, SIGBUS, SIGINT, SIGKILL, SIGTERM
 
+from rankwise.diagnosis.frames import is_users
 from rankwise.diagnosis.logs import stalls
 from rankwise.diagnosis.logs.events import Event, Exit, Failure, Fatality, Mark, Origin, far_apart
 from rankwise.diagnosis.logs.evidence import CRASHES, OOM_KILLER, Evidence, Suspects
@@ -68,13 +69,17 @@ def _blame(evidence: Evidence, lead: Failure, causes: Sequence[Failure]) -> Find
         alike = [cause for cause in alike if cause.exception == lead.exception]
     # Where some died of it, those that merely warned of it are not to blame.
     alike = [cause for cause in alike if cause.exception and cause.origin.rank is not None] or alike
-    lead = max(alike, key=lambda c: (c.origin.rank is not None, "[Errno" in c.text, bool(c.frames), c.fatality))
+    lead = max(alike, key=_says_most)
     if lead.kind == "collective_mismatch":
         return _stall(evidence, stalls.explain_mismatch(alike), lead)
     if lead.kind == "host_oom" and all(OOM_KILLER.search(cause.text) for cause in alike):
         return Finding("host_oom", lead, _oom_killed(evidence, alike))
     owners = evidence.owners(alike) if lead.origin.rank is None else []
     return Finding(lead.kind, lead, owners or [cause.origin for cause in alike])
+
+
+def _says_most(cause: Failure) -> tuple[int, ...]:
+    return cause.origin.rank is not None, "[Errno" in cause.text, any(map(is_users, cause.frames)), cause.fatality
 
 
 def _oom_killed(evidence: Evidence, notices: list[Failure]) -> list[Origin]:

@@ -248,6 +248,6 @@ FALLBACKS = [
     _rule(r"Setting OMP_NUM_THREADS", _mark("start")),
     _rule(r"(?i:\b(?:world[_ ]size|nnodes|nproc.per.node|num_machines|node_rank)\W{1,3}\d)", _mark("start")),
     _rule(r"GLOBAL_RANK: <rank>, MEMBER: \d+/\d|Starting with \d+ processes|\b\d+ (?:ranks|nodes)\b", _mark("start")),
-    _rule(r"(?i:rank[ =:]{1,2}\d+(?:/\d+| of \d+|.{0,40}\b(?:pid|host|hostname|node|on)[ =:]{1,2}\w))", _mark("start")),
+    _rule(r"(?i:rank[ =:]{1,2}\d+(?:/\d+| of \d+|.*\b(?:pid|host|hostname|node|on)[ =:]{1,2}\w))", _mark("start")),
     _rule(r"comm 0x[0-9a-f]+ rank \d+ n[rR]anks \d", _mark("detail")),
 ]  # fmt: skip

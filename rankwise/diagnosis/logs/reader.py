@@ -12,6 +12,7 @@ from rankwise.diagnosis.logs.shreds import Mender
 from rankwise.diagnosis.logs.sieve import Passage
 from rankwise.diagnosis.logs.tracebacks import EXCUSE, Stream
 from rankwise.diagnosis.signatures import Match, PatternSet, Table
+from rankwise.secrets import scrub
 
 # The first that a line matches says what the line is.
 _ROUTINE: list[tuple[What, str]] = [
@@ -27,6 +28,8 @@ _ROUTINE: list[tuple[What, str]] = [
     ("bar", r"\d%\||\dit/s|\ds/it"),
     ("progress", r"(?i)\b(?:global.)?(?:steps?|it|iter|iteration|epoch|batch|update)\W{1,4}\d"),
 ]
+_COSTLY = re.compile(r"(?:Error|Exception)\)?: \.\*|rank.*\.\*")
+_NEVER = r"[^\x00-\xff]"
 _ABORT = r"what\(\): +\S"
 _PROCESS = re.compile(
     r"(?<![\w.-])(?P<host>[\w.-]{1,99}):(?P<pid>\d{1,9}):\d+ \[\d+\] |^\[(?P<node>[\w.-]+):(?P<process>\d{1,9})[\]:]"
@@ -59,6 +62,8 @@ class Patterns:
         exceptions = [f"{name}:" for name in vars(builtins) if name.endswith("Error")]
         # In a block, a line's own text starts after a prefix.
         unanchored = [re.sub(r"(?<!\[)\^", r"(?:^|[:\\]] ?)", pattern) for pattern in notable]
+        # Each ".*" that is under way multiplies RE2's states. Most follow an exception's name, which is found anyway.
+        unanchored = [_NEVER if _COSTLY.search(pattern) else pattern for pattern in unanchored]
         self.in_block = PatternSet([*unanchored, *exceptions, *(pattern for _, pattern in _ROUTINE[:2])])
 
 
@@ -139,6 +144,8 @@ class Reader:
         patterns, events = self._patterns, self._events
         has_signature = any(patterns.first_signature <= index < patterns.first_trigger for index in found)
         match = self._match(line.text) if has_signature else None
+        if match and match.line != line.text.strip():  # It was trimmed, and half a secret is no longer recognised.
+            match = self._match(scrub(line.text)) or match
         before = len(events)
         noticed = self._apply_rules(line, stream, [index for index in found if index < len(notices.RULES)])
         if stream.read(line, match):

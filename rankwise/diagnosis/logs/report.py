@@ -29,17 +29,9 @@ def write_verdict(attempt: Attempt, complete: bool) -> Verdict:
     evidence = Evidence(attempt.events, complete)
     finding = judge(evidence)
     ranks = sorted({origin.rank for origin in finding.culprits if origin.rank is not None})
-    named = [origin for origin in finding.culprits if origin.rank is not None] or finding.culprits
-    hosts = sorted(
-        {
-            evidence.roster.hosts.get(origin.rank, origin.host) if origin.rank is not None else origin.host
-            for origin in named
-        }
-        - {None},
-        key=str,
-    )
+    hosts = [evidence.roster.hosts.get(rank) for rank in ranks] or [origin.host for origin in finding.culprits]
     verdict = Verdict(
-        kind=finding.kind, ranks=ranks, hosts=[host for host in hosts if host], summary="The log shows no failure."
+        kind=finding.kind, ranks=ranks, hosts=sorted(set(filter(None, hosts))), summary="The log shows no failure."
     )
     if lead := finding.event:
         stack = _stack(lead, finding, attempt.events)
