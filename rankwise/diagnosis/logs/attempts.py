@@ -104,8 +104,7 @@ class _Ending:
     def note(self, event: Stop | Exit) -> None:
         # Slurm cancels a step when a task fails, and may do so minutes before it preempts the job.
         if isinstance(event, Stop) and event.authority > 0 and (event.kind != "cancelled" or event.scope == "JOB"):
-            if self._stop is None or event.scope:
-                self._stop = event
+            self._stop = event if event.scope else self._stop or event
         self._fresh, self._progress = None, 0  # Work that came before this was done in the grace period.
 
     def next_start(self, event: Event, index: int, repeated: bool) -> int | None:

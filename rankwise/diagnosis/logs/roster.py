@@ -135,7 +135,7 @@ class Roster:
             return origin.host
         for key in (("rank", origin.rank), ("task", origin.task), ("task", None if self.nested else origin.rank)):
             hosts = self._hosts.get(key, set())
-            if key[1] is not None and _only([_short(host) for host in hosts]):
+            if key[1] is not None and len({_short(host) for host in hosts}) == 1:
                 return min(hosts, key=len)
         return None
 
