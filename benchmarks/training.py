@@ -114,18 +114,16 @@ def _take_turns(loops: dict[str, Step], seconds: float) -> dict[str, list[float]
 
 
 def _rank(run: str) -> None:
-    from hydra import compose, initialize_config_dir
-    from omegaconf import OmegaConf
     from torch import distributed as dist
 
+    from launchers.config.compose import Composer
     from workflows.train.config import parse
 
     dist.init_process_group("gloo")
-    times = {}
+    composer, times = Composer([Path(__file__).resolve().parents[1] / "conf"], "train"), {}
     for strategy, seconds in SECONDS.items():
-        with initialize_config_dir(str(Path(__file__).resolve().parents[1] / "conf"), version_base=None):
-            config: Any = OmegaConf.to_container(compose("train", [f"strategy={strategy}", "train.steps=2000"]))
-        settings = parse(config)
+        overrides = composer.read([f"strategy={strategy}", "train.steps=2000"], multirun=False)
+        settings = parse(composer.compose([only for (only,) in overrides]))
         with contextlib.ExitStack() as stack:
             loops = {"bare": _bare_loop(settings), "trainer": _trainer_loop(settings, stack)}
             if strategy == "ddp":

@@ -1,6 +1,7 @@
 """What a checkpoint holds, and how it returns into a model that may now be sharded in another way."""
 
 import contextlib
+import math
 import os
 import random
 import warnings
@@ -20,7 +21,7 @@ from torch.optim import Optimizer
 from rankwise.errors import Diagnosed
 from rankwise.results.files import PARTIAL
 from rankwise.supervisor import link
-from rankwise.training import randomness, ranks, tensors, timing
+from rankwise.training import progress, randomness, ranks, tensors, timing
 from rankwise.training.names import named_parameters
 from rankwise.training.shelf import Shelf, Unusable
 
@@ -92,6 +93,7 @@ class Checkpoints:
             self._shelf.release(step)
             resized = f", saved at world size {commit.world_size}" if commit.world_size != ranks.count() else ""
             ranks.say(f"Resumed from the checkpoint of step {step}{resized}.")
+            progress.resumed_at = step
             return step
         if steps:
             ranks.say("No good checkpoint is left. Starting from the beginning.")
@@ -152,11 +154,9 @@ class Checkpoints:
             randomness.seed(random.getrandbits(32), ranks.rank())
 
     def _nonfinite_parameters(self) -> list[str]:
-        named = [
-            (name, p) for name, p in named_parameters(self._model) if p.requires_grad and not nn.parameter.is_lazy(p)
-        ]
-        peaks = tensors.read([tensors.peak(parameter) for _, parameter in named])
-        return [name for (name, _), peak in zip(named, peaks, strict=True) if not peak < float("inf")]
+        named = named_parameters(self._model)
+        trained = [(name, p) for name, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
+        return [name for name, parameter in trained if not math.isfinite(tensors.largest([parameter]))]
 
     def _refuse_nonfinite(self, step: int) -> None:
         """An update can overflow with finite gradients, and a script may have no guard."""

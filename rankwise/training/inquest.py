@@ -21,6 +21,7 @@ from rankwise.training.tensors import gradients, largest
 from rankwise.training.tracer import Origin, Trace
 
 _BATCH = "nonfinite-batch.pt"
+_WAIT_FOR_OTHERS_S = 10.0
 _AFTER_THE_TRACE = 1 << 62
 """The order of what the first pass showed and the replay did not: any rank's traced origin came before."""
 
@@ -30,18 +31,21 @@ class Reading:
     step: int
     loss: float | None
     grad_norm: float
-    output_peaks: list[Tensor]
+    output_extremes: list[Tensor]
 
 
 def hold(recorder: Recorder, history: list[Reading]) -> NoReturn:
-    """Collective. Nothing is raised until the batches are saved, because the first error ends the job."""
+    """Nothing is raised until the batches are saved, because the first error ends the job."""
     step, passes = history[-1].step, recorder.passes
+    # A loss, or a gradient that was spoilt after its all-reduce, may be non-finite on this rank alone.
+    together = recorder.sharded or ranks.all_come("inquest", _WAIT_FOR_OTHERS_S)
     damaged = [name for name, p in named_parameters(recorder.model) if not math.isfinite(largest(gradients([p])))]
     origins = [_examine(recorder, each) for each in passes]  # All of them: under FSDP the other ranks need this one.
     number, origin = next(((n, origin) for n, origin in enumerate(origins) if origin), (0, None))
-    places = ranks.gather((number, origin.direction == "backward", origin.order) if origin else None)
-    first = min(filter(None, places), default=None)
-    culprits = [rank for rank, place in enumerate(places) if place == first]
+    place = (number, origin.direction == "backward", origin.order) if origin else (_AFTER_THE_TRACE, not damaged, 0)
+    places = dict(enumerate(ranks.gather(place))) if together else {ranks.rank(): place}
+    first = min(places.values())
+    culprits = [rank for rank in places if places[rank] == first]
 
     error = Diagnosed("echo", f"A non-finite value from rank {culprits[0]} reached this rank at step {step}")
     if ranks.rank() in culprits:
@@ -52,7 +56,8 @@ def hold(recorder: Recorder, history: list[Reading]) -> NoReturn:
             evidence.append(f"{len(culprits)} of {len(places)} ranks fail at the same place by themselves.")
         saved = [_save_batch(passes[number], step)] if passes else []
         error = Diagnosed("nonfinite", summary, [*evidence, *_recent(history), *saved])
-    ranks.gather(None)
+    if together:
+        ranks.gather(None)
     raise error
 
 
@@ -60,7 +65,7 @@ def _examine(recorder: Recorder, record: Pass) -> Origin | None:
     """Where this pass went wrong on this rank by its own doing, if it did."""
     if not record.output_gradients and not record.losses:
         return None  # It took no part in the step.
-    output, loss = largest(record.output_peaks), largest(record.losses)
+    output, loss = largest(record.output_extremes), largest(record.losses)
     gradient = largest(list(record.output_gradients.values()))
     trace, caveat = (
         Trace(),
@@ -74,7 +79,10 @@ def _examine(recorder: Recorder, record: Pass) -> Origin | None:
 
     if math.isfinite(loss) and math.isfinite(gradient):
         # An output may hold Inf or NaN on purpose, where the loss masks it out. Then only backward can tell.
-        return trace.forward if trace.backward and trace.forward and math.isnan(output) else trace.backward
+        if trace.backward:
+            return trace.forward if trace.forward and math.isnan(output) else trace.backward
+        last = largest(list(record.first_layer_gradients.values()))
+        return None if math.isfinite(last) else Origin("backward", "the model", last, caveat, _AFTER_THE_TRACE)
     if not math.isfinite(output):
         return trace.forward or Origin("forward", "the model", output, caveat, _AFTER_THE_TRACE)
     detail = f"The model's output was finite, at most {output:.3g} in size."
@@ -95,8 +103,8 @@ def _describe(origin: Origin, step: int) -> tuple[str, list[str]]:
 
 def _describe_untraced(damaged: list[str], step: int) -> tuple[str, list[str]]:
     evidence = [
-        "No rank's replay shows it, so the rank is not known. Suspect a term of the loss that bypasses the model's "
-        "output, code that changes the gradients, a sum that overflows, or the hardware."
+        "No replay shows it, so every rank that holds it is named. Suspect a term of the loss that bypasses the "
+        "model's output, code that changes the gradients, a sum that overflows, or the hardware."
     ]
     if not damaged:
         return f"The loss or a gradient is not finite at step {step}", evidence
@@ -107,7 +115,7 @@ def _recent(history: list[Reading]) -> list[str]:
     columns: dict[str, list[float | None]] = {
         "Loss": [reading.loss for reading in history],
         "Gradient norm": [reading.grad_norm for reading in history],
-        "This rank's largest output": [largest(reading.output_peaks) for reading in history],
+        "This rank's largest output": [largest(reading.output_extremes) for reading in history],
     }
     steps = f"steps {history[0].step}-{history[-1].step}" if len(history) > 1 else f"step {history[0].step}"
     return [

@@ -4,16 +4,18 @@ DDP and FSDP wait inside forward() and backward(), so timing those calls would m
 slowest. Compute is what lies between a unit's parameters being gathered and the last of its gradients.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Variable
+from torch.utils.hooks import RemovableHandle
 
 from rankwise.training import timing
 from rankwise.training.names import is_sharded, wrapped_by
-from rankwise.training.tensors import tensors_in
+from rankwise.training.tensors import in_backward, tensors_in
 
 
 def time_steps(model: nn.Module) -> None:
@@ -23,9 +25,9 @@ def time_steps(model: nn.Module) -> None:
     for unit in model.modules():
         if unit is model or is_sharded(unit):
             # DDP and flat FSDP communicate in a wrapper's forward, and fully_shard in a hook between these two.
-            inner = wrapped_by(unit)
+            inner = unit if (wrapped := wrapped_by(unit)) is None else wrapped
             unit.register_forward_pre_hook(_data_loaded if unit is model else _computed, prepend=True)
-            (unit if inner is None else inner).register_forward_pre_hook(_gathered)
+            inner.register_forward_pre_hook(_LastGradient(inner).gathered)
         if is_sharded(unit):
             unit.register_forward_hook(_unit_done)
     model.register_forward_hook(_model_done)
@@ -39,22 +41,42 @@ def _data_loaded(module: nn.Module, args: Any) -> None:
     _lap("data")
 
 
-@torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-def _computed(*_: Any) -> None:
-    timing.lap("compute")
+def _computed(module: nn.Module, args: Any) -> None:
+    _lap("compute")
 
 
 def _waited(*_: Any) -> None:
     timing.lap("wait")
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _gathered(module: nn.Module, args: Any) -> None:
-    _lap("wait")
-    for parameter in module.parameters():  # Under FSDP, only now are they the tensors that get the gradients.
-        hooked = parameter._backward_hooks and _computed in parameter._backward_hooks.values()
-        if parameter.requires_grad and not hooked and not nn.parameter.is_lazy(parameter):
-            parameter.register_hook(_computed)
+class _LastGradient:
+    """Ends a unit's compute. It hooks all the parameters once, and from then on only the one that came last."""
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._places = [(module, name) for module in unit.modules() for name in module._parameters]
+        self._arrivals: list[int] = []
+        self._hooks: list[RemovableHandle] = []
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def gathered(self, unit: nn.Module, args: Any) -> None:
+        if in_backward():
+            return
+        _lap("wait")
+        if not torch.is_grad_enabled():
+            return
+        numbers, self._arrivals = self._arrivals[-1:] or range(len(self._places)), []
+        while self._hooks:
+            self._hooks.pop().remove()
+        for number in numbers:
+            parameter = getattr(*self._places[number], None)  # Under FSDP, only now is it what gets the gradient.
+            if parameter is not None and parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                # The hook must not lead to the model: the collector cannot see through autograd to free such a cycle.
+                self._hooks.append(parameter.register_hook(functools.partial(_arrived, self._arrivals, number)))
+
+
+def _arrived(arrivals: list[int], number: int, gradient: Tensor) -> None:
+    arrivals.append(number)
+    timing.lap("compute")
 
 
 def _unit_done(module: nn.Module, args: Any, output: Any) -> None:

@@ -4,16 +4,17 @@ import collections
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from rankwise.supervisor import link
-from rankwise.training import inquest, ranks, tensors, timing
-from rankwise.training.names import is_sharded
+from rankwise.training import inquest, progress, ranks, tensors, timing
 from rankwise.training.passes import Recorder
+
+T = TypeVar("T")
 
 _HISTORY = 8
 _MOST_PASSES = 128
@@ -29,14 +30,16 @@ class Guard:
     def watch(self, loss: Tensor, **notes: Any) -> Tensor:
         """Note the latest pass's loss, and return it. `notes`, such as the targets, are saved with a failing batch."""
         if self._recorder.passes:
-            self._recorder.passes[-1].losses.append(loss.detach())
+            self._recorder.passes[-1].losses.append(loss.detach().mean() if loss.dim() else loss.detach())
             self._recorder.passes[-1].notes |= notes
         return loss
 
     def check(self, step: int, *, loss: float | None, grad_norm: float) -> None:
-        """Raise `Diagnosed` on every rank unless both are finite. All pass the same, before the weights change."""
+        """Call before the update. Raises `Diagnosed` unless both are finite. Under FSDP, all ranks pass the same."""
         passes = self._recorder.passes
-        self._history.append(inquest.Reading(step, loss, grad_norm, [p for each in passes for p in each.output_peaks]))
+        self._history.append(
+            inquest.Reading(step, loss, grad_norm, [p for each in passes for p in each.output_extremes])
+        )
         if not (math.isfinite(grad_norm) and math.isfinite(loss or 0)) and self._confirmed(loss):
             inquest.hold(self._recorder, list(self._history))
         self.forget()
@@ -47,8 +50,12 @@ class Guard:
 
     def _confirmed(self, loss: float | None) -> bool:
         """A norm can overflow although every gradient is finite."""
-        own = tensors.largest(tensors.gradients(self._recorder.model.parameters()))
-        return not all(map(math.isfinite, [loss or 0, *ranks.gather(own)]))
+        own = tensors.largest(tensors.gradients(self._recorder.parameters()))
+        return not all(map(math.isfinite, [loss or 0, *self._peers(own)]))
+
+    def _peers(self, own: T) -> list[T]:
+        """Only shards need each other to check. Replicas get the same gradients, and each checks its own for free."""
+        return ranks.gather(own) if self._recorder.sharded else [own]
 
 
 class _OptimizerGuard(Guard):
@@ -64,21 +71,22 @@ class _OptimizerGuard(Guard):
         weakref.finalize(self, hook.remove)
 
     def _before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        stepped = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-        if stepped.isdisjoint(self._recorder.model.parameters()):
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        stepped = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if not (closure or self._recorder.passes) or self._recorder.parameters().isdisjoint(stepped):
             return None
-        if closure := kwargs.get("closure") or next(iter(args[1:]), None):  # Its passes are still to come.
+        if closure:  # Its passes are still to come.
             return args[:1], kwargs | {"closure": self._checked(closure)}
         # A scaler does not call an optimizer whose step it skips, except a fused one, which it tells to skip.
-        if self._recorder.passes and not getattr(optimizer, "found_inf", False):
-            self._check_all_ranks()
+        if not getattr(optimizer, "found_inf", False):
+            self._measure_and_check()
         return None
 
     def _checked(self, closure: Callable[[], Any]) -> Callable[[], Any]:
         def checked() -> Any:
             loss = closure()
             if self._recorder.passes:
-                self._check_all_ranks()
+                self._measure_and_check()
             return loss
 
         return checked
@@ -93,23 +101,24 @@ class _OptimizerGuard(Guard):
         if len(trained) < _MOST_PASSES:  # Passes with no backward, such as a careless evaluation's, only take memory.
             self._recorder.passes = trained
             return
-        stuck = all(math.isnan(tensors.largest(each.output_peaks)) for each in passes[-_MOST_PASSES // 2 :])
-        if any(ranks.gather(stuck)):
+        stuck = all(math.isnan(tensors.largest(each.output_extremes)) for each in passes[-_MOST_PASSES // 2 :])
+        if any(self._peers(stuck)):
             self._recorder.passes = passes[-1:]
             self.check(self._step(), loss=math.nan, grad_norm=math.nan)
         self._recorder.passes = passes[_MOST_PASSES // 2 :]
 
-    def _check_all_ranks(self) -> None:
-        losses = [loss.mean() for each in self._recorder.passes if each.output_gradients for loss in each.losses]
-        square = tensors.squared_norm(tensors.gradients(self._recorder.model.parameters()))
-        with timing.phase("wait"):
-            loss, count, square_sum = ranks.total([sum(loss.to(square.device) for loss in losses), len(losses), square])
-        copies = 1 if is_sharded(self._recorder.model) else ranks.count()
-        self.check(self._step(), loss=loss / count if count else None, grad_norm=math.sqrt(square_sum / copies))
+    def _measure_and_check(self) -> None:
+        losses = [loss for each in self._recorder.passes if each.output_gradients for loss in each.losses]
+        square, *values = tensors.read([tensors.squared_norm(tensors.gradients(self._recorder.parameters())), *losses])
+        loss, count = sum(values), float(len(values))
+        if self._recorder.sharded:
+            with timing.phase("wait"):
+                square, loss, count = ranks.total([square, loss, count])
+        self.check(self._step(), loss=loss / count if count else None, grad_norm=math.sqrt(square))
         self._checks += 1
 
     def _step(self) -> int:
-        return (self._checks if link.step is None else link.step) + 1
+        return (progress.resumed_at + self._checks if link.step is None else link.step) + 1
 
 
 def guard(model: nn.Module) -> Guard:

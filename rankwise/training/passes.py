@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
 
 from rankwise.training import randomness
-from rankwise.training.tensors import local, peak, tensors_in
+from rankwise.training.names import is_sharded, named_modules
+from rankwise.training.tensors import extremes, in_backward, local, tensors_in
 
 _MOST_GRADIENT_BYTES = 256 << 20  # Of earlier passes. Accumulation is there to save memory, so do not spend it here.
 _MOST_BUFFER_BYTES = 4 << 20
@@ -37,11 +38,13 @@ class Pass:
     buffers: list[_BufferCopy]
     """The small buffers before the pass, which may have left a NaN in a running average."""
     autocast: dict[str, torch.dtype]
-    output_peaks: list[Tensor] = field(default_factory=list)
+    output_extremes: list[Tensor] = field(default_factory=list)
     losses: list[Tensor] = field(default_factory=list)
     """The watched ones, and any output that is a single number."""
     output_gradients: dict[int, Tensor] = field(default_factory=dict)
     """By place among the outputs. They stand in for the loss function, which the model cannot see."""
+    first_layer_gradients: dict[int, Tensor] = field(default_factory=dict)
+    """Where backward ends, before any all-reduce. They show whose a fault was, should it not recur."""
     notes: dict[str, Any] = field(default_factory=dict)
 
 
@@ -51,19 +54,29 @@ class Recorder:
         self.model: nn.Module = model.module if isinstance(model, DistributedDataParallel) else model
         self.passes: list[Pass] = []
         self._modules = list(self.model.modules())
+        self.sharded = any(map(is_sharded, self._modules))
         self._buffer_copies: dict[tuple[nn.Module, str], _BufferCopy] = {}
         self._running: dict[int, Pass] = {}  # By thread: DataParallel's replicas share these hooks.
         self.replaying = False
         self.model.register_forward_pre_hook(self._before, with_kwargs=True, prepend=True)
         self.model.register_forward_hook(self._after)
+        layers = (module for _, module in named_modules(self.model) if not any(True for _ in module.children()))
+        first = next((layer for layer in layers if any(p.requires_grad for p in layer.parameters())), None)
+        if first is not None:
+            first.register_forward_hook(self._after_first_layer, prepend=True)
+
+    def parameters(self) -> set[nn.Parameter]:
+        """As `model.parameters()`, whose walk costs as much as the whole check of a small model."""
+        return {p for module in self._modules for p in module._parameters.values() if p is not None}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.replaying or not torch.is_grad_enabled() or torch._C._current_graph_task_id() != -1:
-            return  # The last is activation checkpointing, which calls forward again within backward.
+        if self.replaying or not torch.is_grad_enabled() or in_backward():
+            return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         attributes = [member.__dict__.copy() for member in self._modules]
-        args, kwargs = tree_map_only(Tensor, _without_history, (args, kwargs))
+        if any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, _without_history, (args, kwargs))
         record = Pass(args, kwargs, randomness.capture(), attributes, self._copy_buffers(), autocast)
         self._running[threading.get_ident()] = record
 
@@ -73,16 +86,28 @@ class Recorder:
             return
         for place, tensor in enumerate(tensors_in(output)):
             if tensor.grad_fn:
-                record.output_peaks.append(peak(tensor))
+                record.output_extremes += extremes(tensor)
                 record.losses += [tensor.detach()] if tensor.dim() == 0 else []
                 tensor.register_hook(functools.partial(_keep_gradient, record.output_gradients, place))
+        self._limit_memory()
+        self.passes.append(record)
+
+    def _limit_memory(self) -> None:
+        """Each call shrinks the newest pass that is over the limit. Earlier calls have shrunk those before it."""
         held = 0
         for earlier in reversed(self.passes):
-            held += sum(gradient.nbytes for gradient in earlier.output_gradients.values())
+            tables = (earlier.output_gradients, earlier.first_layer_gradients)
+            held += sum(gradient.nbytes for table in tables for gradient in table.values())
             if held > _MOST_GRADIENT_BYTES:
-                earlier.output_gradients = {n: _stand_in(g) for n, g in earlier.output_gradients.items()}
-                break
-        self.passes.append(record)
+                for table in tables:
+                    table.update({place: _stand_in(gradient) for place, gradient in table.items()})
+                return
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _after_first_layer(self, module: nn.Module, args: Any, output: Any) -> None:
+        record = self._running.get(threading.get_ident())
+        if record and isinstance(output, Tensor) and output.grad_fn:
+            output.register_hook(functools.partial(_keep_gradient, record.first_layer_gradients, 0))
 
     def _copy_buffers(self) -> list[_BufferCopy]:
         """A buffer that has not been written since the last pass shares that pass's copy."""
@@ -141,4 +166,5 @@ def _keep_gradient(gradients: dict[int, Tensor], place: int, gradient: Tensor | 
 
 def _stand_in(gradient: Tensor) -> Tensor:
     """The same shape and the same largest magnitude, in no memory."""
-    return peak(gradient).to(gradient.dtype).expand(gradient.shape)
+    low, high = extremes(gradient)
+    return torch.maximum(-low, high).to(gradient.dtype).expand(gradient.shape)

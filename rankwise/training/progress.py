@@ -3,11 +3,13 @@
 import functools
 import json
 import math
-from pathlib import Path
 from typing import Any, BinaryIO
 
 from rankwise.supervisor import link
 from rankwise.training import ranks, timing
+
+resumed_at = 0
+"""The step of the checkpoint that this attempt began from."""
 
 
 def step(number: int, /, **metrics: Any) -> None:
@@ -23,17 +25,19 @@ def log(number: int, /, **metrics: Any) -> None:
     if ranks.rank() != 0:
         return
     line = json.dumps(_plain({"step": int(number), **metrics}), allow_nan=False)
-    if rank_dir := link.rank_dir():
-        _appender(rank_dir.metrics).write(line.encode() + b"\n")
+    if file := _metrics_file():
+        file.write(line.encode() + b"\n")
     else:
         print(line, flush=True)
 
 
 @functools.cache
-def _appender(path: Path) -> BinaryIO:
+def _metrics_file() -> BinaryIO | None:
     """Kept open, because opening a file on a network file system can cost more than a step."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.open("ab", buffering=0)
+    if (rank_dir := link.rank_dir()) is None:
+        return None
+    rank_dir.path.mkdir(parents=True, exist_ok=True)
+    return rank_dir.metrics.open("ab", buffering=0)
 
 
 def _plain(value: Any) -> Any:

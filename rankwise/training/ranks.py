@@ -5,7 +5,8 @@ Nothing is imported here that the program has not, so an mpi4py script never pay
 
 import os
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -35,15 +36,44 @@ def gather(value: T) -> list[T]:
 
 def total(values: Sequence[Any]) -> list[float]:
     """The sum over the ranks of each number or one-element tensor. It costs one collective and one device sync."""
-    if dist := _torch():
-        import torch
+    return start_total(values)()
 
-        device = "cpu" if "gloo" in dist.get_backend_config() else "cuda"
-        sums = torch.stack([torch.as_tensor(value).to(device, torch.float64).reshape(()) for value in values])
-        if dist.get_world_size() > 1:
-            dist.all_reduce(sums)
+
+def start_total(values: Sequence[Any]) -> Callable[[], list[float]]:
+    """Begin `total`, and return the function that ends it. Work in between hides the network's delay."""
+    if not (dist := _torch()):
+        everyone = gather([float(value) for value in values])
+        return lambda: [sum(column) for column in zip(*everyone, strict=True)]
+    import torch
+
+    device = "cpu" if "cpu:" in dist.get_backend_config() else "cuda"
+    sums = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device).reshape(()) for value in values])
+    work = dist.all_reduce(sums, async_op=True)
+
+    def finish() -> list[float]:
+        work.wait()
         return sums.tolist()
-    return [sum(column) for column in zip(*gather([float(value) for value in values]), strict=True)]
+
+    return finish
+
+
+def all_come(place: str, timeout_s: float) -> bool:
+    """Whether every rank makes this call in time. Unlike a collective, it is safe when some never do."""
+    complete: Callable[[], bool]
+    if dist := _torch():
+        store, key = dist.distributed_c10d._get_default_store(), f"rankwise/{place}"
+        store.add(key, 1)
+        complete = lambda: store.add(key, 0) >= count()  # noqa: E731
+    elif world := _mpi():
+        complete = world.Ibarrier().Test
+    else:
+        return True
+    deadline = time.monotonic() + timeout_s
+    while not complete():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
 
 
 def say(text: str) -> None:

@@ -9,6 +9,11 @@ import torch
 from torch import Tensor, nn
 
 
+def in_backward() -> bool:
+    """True in activation checkpointing's second forward."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
 def tensors_in(value: Any) -> Iterator[Tensor]:
     """The tensors in a module's arguments or output."""
     if isinstance(value, Tensor):
@@ -37,16 +42,18 @@ def gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:
     """Left on the device, and a sum, so that the ranks can add up their shards."""
-    return torch.nn.utils.get_total_norm(tensors, foreach=True).double().square()
+    norms = torch._foreach_norm(tensors) if tensors else [torch.zeros(())]
+    if len({norm.device for norm in norms}) > 1:
+        norms = [norm.to(norms[0].device) for norm in norms]
+    stacked = torch.stack(list(norms)).double()
+    return stacked.dot(stacked)
 
 
-def peak(tensor: Tensor) -> Tensor:
-    """The largest magnitude, left on the device. It is NaN or Inf if any value is."""
+def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The lowest and the highest value, left on the device. One of them is NaN or Inf if any value is."""
     values = local(tensor).detach()
-    if not values.numel():
-        return torch.zeros((), device=values.device)
-    low, high = torch.aminmax(values.abs() if values.is_complex() else values)
-    return torch.maximum(-low, high)
+    values = values.abs() if values.is_complex() else values
+    return torch.aminmax(values if values.numel() else values.new_zeros(1))
 
 
 def read(scalars: list[Tensor]) -> list[float]:
@@ -56,5 +63,5 @@ def read(scalars: list[Tensor]) -> list[float]:
 
 def largest(tensors: list[Tensor]) -> float:
     """The largest magnitude in any of them. NaN beats Inf."""
-    peaks = read([peak(tensor) for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()])
-    return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0.0)
+    values = read([end for each in tensors if each.is_floating_point() or each.is_complex() for end in extremes(each)])
+    return math.nan if any(map(math.isnan, values)) else max(map(abs, values), default=0.0)

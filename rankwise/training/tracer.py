@@ -12,12 +12,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from rankwise.training.names import named_modules
-from rankwise.training.tensors import largest, tensors_in
+from rankwise.training.tensors import in_backward, largest, tensors_in
 
 Direction = Literal["forward", "backward"]
 
@@ -61,7 +60,7 @@ class Trace:
         self._reached_parameter = False
         self._thread = _Thread()
         self._order = 0
-        self._trails: dict[Direction, list[tuple[str, float]]] = {"forward": [], "backward": []}
+        self._trails: dict[Direction, dict[str, float]] = {"forward": {}, "backward": {}}
         self._masks: dict[int, Tensor] = {}
         """Tensors that are infinite on purpose: a module took them and gave a finite result."""
         self._claimed: set[Node] = set()
@@ -92,7 +91,7 @@ class Trace:
         thread, inputs = self._thread, list(tensors_in((args, kwargs)))
         if thread.calls:
             self._claim(inputs, thread.calls[-1].label)
-        if _recomputing():
+        if in_backward():
             thread.calls.append(_Call(label, 0, [], []))
             return
         self._order += 1
@@ -113,11 +112,11 @@ class Trace:
             return
         call = thread.calls.pop()
         self._claim(outputs, call.label)
-        if _recomputing():
+        if in_backward():
             return
         self._order += 1
         value = largest([tensor for tensor in outputs if id(tensor) not in self._masks])
-        self._trails["forward"].append((call.label, value))
+        self._extend_trail("forward", call.label, value)
         suspect = thread.suspect
         from_within = suspect is not None and suspect.order > call.began
         if math.isfinite(value):
@@ -152,21 +151,23 @@ class Trace:
 
     def _see_gradients(self, label: str, gradients: Any, detail: str) -> float:
         self._order += 1
-        value, trail = largest(list(tensors_in(gradients))), self._trails["backward"]
+        value = largest(list(tensors_in(gradients)))
         if self._backward is None:
-            # max() keeps its first argument if that is NaN.
-            trail.append((label, max(value, trail.pop()[1]) if trail and trail[-1][0] == label else value))
+            self._extend_trail("backward", label, value)
             if not math.isfinite(value):
                 self._backward = self._origin("backward", label, value, detail)
         return value
 
+    def _extend_trail(self, direction: Direction, label: str, value: float) -> None:
+        trail = self._trails[direction]
+        if math.isfinite(value):
+            trail[label] = max(value, trail.get(label, 0.0))
+        else:
+            trail.pop(label, None)  # So that it comes last.
+            trail[label] = value
+
     def _origin(self, direction: Direction, place: str, value: float, detail: str) -> Origin:
-        return Origin(direction, place, value, detail, self._order, self._trails[direction][-_TRAIL:])
-
-
-def _recomputing() -> bool:
-    """Whether this forward is activation checkpointing's second, within backward."""
-    return bool(torch._C._current_graph_task_id() != -1)
+        return Origin(direction, place, value, detail, self._order, list(self._trails[direction].items())[-_TRAIL:])
 
 
 def _blame_parameters(call: _Call) -> str:

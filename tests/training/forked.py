@@ -1,5 +1,7 @@
 """Runs real gloo ranks cheaply: a fork server imports torch once, and every rank is a fork of it."""
 
+import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -9,7 +11,6 @@ import sys
 import traceback
 from pathlib import Path
 
-from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
 from rankwise.errors import Diagnosed
@@ -26,8 +27,15 @@ _forks.set_forkserver_preload(
 
 
 def configure(*overrides):
-    with initialize_config_dir(str(CONF), version_base=None):
-        return OmegaConf.to_container(compose("train", list(overrides)), resolve=True)
+    composer = _composer()
+    return composer.compose([only for (only,) in composer.read(overrides, multirun=False)])
+
+
+@functools.cache
+def _composer():
+    from launchers.config.compose import Composer  # Not at the top: every rank imports this file.
+
+    return Composer([CONF], "train")
 
 
 class Job:
@@ -109,6 +117,7 @@ def _find(address):
 def _rank(folder, environment, address, args):
     import torch
 
+    gc.freeze()  # Or a collection would copy every page of the server's.
     torch.set_num_threads(1)
     multiprocessing.set_start_method("fork", force=True)  # Or each data worker would import torch again.
     folder.mkdir(parents=True)

@@ -15,6 +15,8 @@ SMALL = (
     "train.batch_size=10",
     "train.eval_every=0",
 )
+_flickers = iter([True])
+"""Once in the life of a process, as with a bad memory cell."""
 
 
 def on_rank(rank):
@@ -64,6 +66,9 @@ class Gate(nn.Module):
             return x * 1e30 * 1e30
         if self.fault == "backward":
             return x + torch.sqrt(x * 0)
+        if self.fault == "flicker" and next(_flickers, False):
+            x = x.clone()
+            x.register_hook(lambda gradient: gradient * torch.nan)
         return x
 
 

@@ -13,6 +13,7 @@ from training.plugins import SMALL
 
 from rankwise import training
 from rankwise.errors import Diagnosed
+from rankwise.training import inquest
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
@@ -48,6 +49,11 @@ def test_a_bad_sample_is_traced_to_the_batch(job):
     assert 17 in torch.load(job.attempt.rank(rank).path / "nonfinite-batch.pt")["indices"]
 
 
+def test_a_backward_fault_that_does_not_recur_still_has_its_rank(job):
+    other, culprit = job.train(2, *SMALL, "+model.fault=flicker", check=False)
+    assert (other.kind, culprit.summary) == ("echo", "NaN at step 3, first in the backward pass of the model")
+
+
 def test_a_loss_scale_excuses_no_nan_from_forward(job):
     _, culprit = job.train(2, *SMALL, "train.precision=fp16", "+model.fault=overflow", check=False)
     assert "at step 3, first in the forward pass of blocks.1.gate" in culprit.summary
@@ -75,6 +81,24 @@ def test_one_line_guards_a_users_own_loop(job, strategy):
     assert (culprit.kind, other.kind) == ("nonfinite", "echo")
     assert "at step 3, first in the backward pass of blocks.1.gate" in culprit.summary
     assert "SqrtBackward0" in culprit.evidence
+
+
+def spoil_a_gradient_after_its_all_reduce():
+    inquest._WAIT_FOR_OTHERS_S = 0.1
+    dist.init_process_group("gloo")
+    training.guard(model := nn.parallel.DistributedDataParallel(plugins.Net()))
+    model(torch.randn(4, 6)).sum().backward()
+    model.module.head.bias.grad[0] = math.nan if dist.get_rank() == 1 else 0.0
+    try:
+        torch.optim.SGD(model.parameters(), 0.01).step()
+    finally:
+        dist.barrier()  # Where the next step's all-reduce would be.
+
+
+def test_a_rank_whose_nan_has_not_spread_does_not_wait_for_the_others(job):
+    other, culprit = job.call(2, spoil_a_gradient_after_its_all_reduce, check=False)
+    assert other is None
+    assert "step 1, after the backward pass, in the gradient of head.bias" in culprit.summary
 
 
 # The rest is one process, which pytest's own will do for.

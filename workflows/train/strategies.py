@@ -11,6 +11,7 @@ from torch import distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rankwise.training.names import is_sharded
 from workflows.train.config import Strategy
 
 
@@ -51,9 +52,11 @@ def accumulating(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
 
 
 def release(model: nn.Module) -> None:
-    """Let the process group end with the model. torch's caches keep a mesh for ever, and a mesh keeps its group."""
-    for parameter in model.parameters():
+    """Cut a finished model's ties to the process group, which would keep the group's threads alive."""
+    for parameter in model.parameters():  # torch's caches hold a mesh for ever.
         getattr(getattr(parameter, "device_mesh", None), "_pg_registry", {}).clear()
+    for unit in list(filter(is_sharded, model.modules())):  # A flat parameter and its views hold each other in C++.
+        vars(unit).clear()
 
 
 def _blocks(model: nn.Module) -> list[nn.Module]:

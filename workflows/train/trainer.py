@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Trainer:
             return
         generators, buffers = randomness.capture(), [buffer.clone() for buffer in self.model.buffers()]
         with self.batches() as batches:
-            self._backpropagate(batches)
+            self._backpropagate(batches)()
         self.optimizer.zero_grad()
         self.guard.forget()
         randomness.restore(generators)  # No checkpoint may prove good, and then this must leave no trace.
@@ -67,15 +67,15 @@ class Trainer:
 
     def step(self, number: int, batches: Iterator[Batch]) -> dict[str, float]:
         train, optim = self.settings.train, self.settings.optim
-        own_loss = self._backpropagate(batches)
+        global_loss = self._backpropagate(batches)
         self.position += train.batch_size
 
         gradients = tensors.gradients(self.parameters)
         own_square = tensors.squared_norm(gradients)
         with timing.phase("wait"):
-            loss, square = ranks.total([own_loss, own_square])
-        copies = dist.get_world_size() if self.settings.strategy.name == "ddp" else 1
-        norm = math.sqrt(square / copies) / self.precision.scale
+            (loss,) = global_loss()
+            (square,) = [own_square.item()] if self.settings.strategy.name == "ddp" else ranks.total([own_square])
+        norm = math.sqrt(square) / self.precision.scale
         metrics = {"loss": loss, "lr": optim.lr_at(number, train.steps)}
 
         if math.isfinite(loss) and not math.isfinite(norm) and self.precision.back_off():
@@ -93,19 +93,20 @@ class Trainer:
         self.metrics |= metrics
         return metrics
 
-    def _backpropagate(self, batches: Iterator[Batch]) -> Tensor:
-        """Leave the scaled gradient of the global batch's mean loss, and return this rank's part of that loss."""
+    def _backpropagate(self, batches: Iterator[Batch]) -> Callable[[], list[float]]:
+        """Leave the scaled gradient of the global batch's mean loss. The loss itself is added up meanwhile."""
         train, losses = self.settings.train, []
         for part in range(1, train.accumulate + 1):
             batch = next(batches)
             with strategies.accumulating(self.model) if part < train.accumulate else contextlib.nullcontext():
                 predictions, targets = self._predict(batch)
                 loss = objective.summed_loss(predictions, targets) * (batch.counts / train.batch_size)
-                self.guard.watch(loss, targets=batch.targets, indices=batch.indices)
+                losses.append(self.guard.watch(loss, targets=batch.targets, indices=batch.indices).detach())
+                if part == train.accumulate:
+                    global_loss = ranks.start_total([sum(losses[1:], losses[0])])
                 # Every strategy averages the ranks' gradients, and these need adding up.
                 (loss * (dist.get_world_size() * self.precision.scale)).backward()
-            losses.append(loss.detach())
-        return sum(losses[1:], losses[0])
+        return global_loss
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         inputs, targets = tree_map_only(Tensor, self._to_device, (batch.inputs, batch.targets))
