@@ -77,7 +77,11 @@ class Bench:
 @contextlib.contextmanager
 def bench(nodes: int) -> Iterator[Bench]:
     with tempfile.TemporaryDirectory(prefix="rankwise-bench-") as folder, Testbed(nodes) as testbed:
-        yield Bench(testbed, Path(folder))
+        made = Bench(testbed, Path(folder))
+        try:
+            yield made
+        finally:
+            made.login.clean_up()
 
 
 def seconds(records: dict[str, dict[str, Any]]) -> float:
@@ -96,11 +100,11 @@ def write_noise(path: Path, mebibytes: int) -> Path:
     return path
 
 
-def write_small_files(root: Path) -> Path:
+def write_small_files(root: Path, size: int = 4096) -> Path:
     for folder in range(50):
         (root / str(folder)).mkdir(parents=True)
         for number in range(1000):
-            (root / f"{folder}/{number}.bin").write_bytes(os.urandom(4096))
+            (root / f"{folder}/{number}.bin").write_bytes(os.urandom(size))
     return root
 
 
@@ -133,9 +137,12 @@ def broadcast() -> Iterator[Row]:
 
         # Their time grows with the node count, so an eighth of the data is enough.
         file, local, rsh = write_noise(b.folder / "file", 64), b.testbed.local, f"{b.testbed.script} rsh"
+        # The testbed's rsh is a pipe that bypasses the capped links, so rsync goes through its daemon.
+        (b.folder / "rsyncd.conf").write_text(f"[sets]\npath = {b.folder}\nuid = 0\nlog file = /dev/null\n")
+        b.login.spawn("rsync", "--daemon", "--no-detach", "--config=rsyncd.conf", run_dir=b.folder / "rsyncd")
         for name, command in {
             "sbcast": f"salloc -Q -N 8 sbcast {file} {local}/sbcast",
-            "rsync": f"seq -f n%g 8 | xargs -P 8 -I HOST rsync -a -e '{rsh}' {file} HOST:{local}/rsync",
+            "rsync": f"seq -f n%g 8 | xargs -P 8 -I HOST {rsh} HOST rsync -a login::sets/file {local}/rsync",
         }.items():
             taken = b.shell(command)
             yield f"{name}, 64 MiB to 8 nodes", f"{taken:.1f} s, {taken / (limit / 8):.2f} times the link's limit", ""
@@ -152,16 +159,13 @@ def small_files() -> Iterator[Row]:
             "from another host": lambda to: seconds(b.stage(local / "set", 1, to)),
             "from shared storage": lambda to: seconds(b.stage(b.folder / "set", 1, to)),
         }
-        times: dict[str, list[float]] = {name: [] for name in ways}
         # Nothing is deleted between runs: ext4 is slow to create files just after it has freed many.
-        for number, (name, way) in enumerate([*ways.items()] * 2):
-            os.sync()
-            times[name].append(way(f"copy-{number}"))
-        tar, rsync = min(times.pop("tar pipe")), min(times.pop("rsync"))
+        times = {name: way(f"copy-{number}") for number, (name, way) in enumerate(ways.items())}
+        tar, rsync = min(times.pop("tar pipe"), ways["tar pipe"]("again")), times.pop("rsync")
         yield "50,000 files of 4 KiB: tar pipe", f"{tar:.1f} s", ""
         yield "50,000 files of 4 KiB: rsync -a", f"{rsync:.1f} s", ""
         for name, taken in times.items():
-            measured = f"{min(taken):.1f} s, {min(taken) / tar:.2f} times tar, {min(taken) / rsync:.2f} times rsync"
+            measured = f"{taken:.1f} s, {taken / tar:.2f} times tar, {taken / rsync:.2f} times rsync"
             yield f"50,000 files of 4 KiB: rankwise, {name}", measured, "at most 1.5 times tar, under rsync"
 
 
@@ -177,10 +181,10 @@ def memory() -> Iterator[Row]:
             os.truncate(write_noise(b.folder / name, 1), mebibytes * MIB)
         yield compare(b, "5 GiB to 2 nodes, uncapped", b.folder / "tenth", b.folder / "whole", 2)
     with bench(1) as b:
-        tenth = write_small_files(b.folder / "tenth")
+        tenth = write_small_files(b.folder / "tenth", size=0)
         for number in range(10):
             b.shell(f"mkdir -p whole && cp -al tenth whole/{number}")
-        yield compare(b, "500,000 files of 4 KiB to 1 node", tenth, b.folder / "whole", 1)
+        yield compare(b, "500,000 empty files to 1 node", tenth, b.folder / "whole", 1)
 
 
 PARTS = {part.__name__: part for part in (broadcast, small_files, memory)}

@@ -4,7 +4,6 @@ A small file costs as much Python to read as to write, and threads would take tu
 """
 
 import contextlib
-import dataclasses
 import fcntl
 import marshal
 import os
@@ -14,10 +13,11 @@ import threading
 from collections.abc import Iterator
 from typing import IO, Any
 
+from rankwise.staging.directory_sources import LocalDirectory
 from rankwise.staging.errors import StagingError, explain
-from rankwise.staging.manifest import Holdings, Item, lines
+from rankwise.staging.manifest import Holdings, as_item, lines
 from rankwise.staging.plan import Dataset, Settings
-from rankwise.staging.sources import LocalDirectory, Version
+from rankwise.staging.sources import Version
 from rankwise.staging.stream import CHUNK, Batch, Meter
 
 WORTH_IT_FROM_FILES = 3000
@@ -31,7 +31,7 @@ def batches_apart(source: LocalDirectory, version: Version, holdings: Holdings) 
     def instruct() -> None:
         try:
             with contextlib.suppress(BrokenPipeError), open(outlet, "wb") as pipe:
-                _put(pipe, (source.location, dataclasses.asdict(source.settings), dataclasses.asdict(version)))
+                _put(pipe, (source.location, vars(source.settings), vars(version), source.listing))
                 for line in lines(holdings):
                     _put(pipe, list(map(tuple, line)))
         except (StagingError, OSError) as error:
@@ -53,7 +53,7 @@ def batches_apart(source: LocalDirectory, version: Version, holdings: Holdings) 
                 items, lengths, data, meter.done, read, hashed = message
                 meter.read += read
                 meter.hashed += hashed
-                yield Batch(list(map(Item._make, items)), lengths, data)
+                yield Batch(list(map(as_item, items)), lengths, data)
             if status := child.wait():
                 raise StagingError(f"The process that was reading it ended with status {status}.")
         finally:
@@ -77,9 +77,10 @@ def _messages(pipe: IO[bytes]) -> Iterator[Any]:
 
 def _main() -> None:
     orders, out, meter = _messages(sys.stdin.buffer), sys.stdout.buffer, Meter("", lambda _: None)
-    location, settings, version = next(orders)
-    holdings = Holdings(Item._make(item) for line in orders for item in line)
+    location, settings, version, listing = next(orders)
+    holdings = Holdings(as_item(item) for line in orders for item in line)
     source = LocalDirectory(Dataset(location), Settings(**settings), meter)
+    source.listing = listing
     try:
         for items, lengths, data in source.batches(Version(**version), holdings, None):
             _put(out, (list(map(tuple, items)), lengths, data, meter.done, meter.read, meter.hashed))

@@ -20,7 +20,7 @@ import zstandard
 from blake3 import blake3
 
 from rankwise.staging.errors import PeerLost, StagingError
-from rankwise.staging.manifest import Item, lines
+from rankwise.staging.manifest import Item, as_item, encode, lines
 from rankwise.staging.stream import Batch, Meter, ahead
 
 CONNECT_TIMEOUT_S = 30
@@ -75,13 +75,13 @@ class Link:
     def receive(self, onward: "Link | None") -> Iterator[Batch]:
         """The batches, each passed on to `onward` too. They end without an error only if the sender's did."""
         meter, decompressor = self._meter, zstandard.ZstdDecompressor()
-        for number, frame in enumerate(ahead(self._frames(onward))):
+        for number, frame in enumerate(ahead(self._frames(onward), 2)):
             notes = self._check(f"data {number}", frame)
             meter.hashed += len(frame.data)
             if notes:
                 meter.phase, meter.done, meter.total, compressed, items, lengths = notes
                 data = decompressor.decompress(frame.data) if compressed else frame.data
-                yield Batch(list(map(Item._make, items)), lengths, data)
+                yield Batch(list(map(as_item, items)), lengths, data)
             elif frame.data:
                 raise Withdrawn
 
@@ -99,10 +99,10 @@ class Link:
 
     def offered(self) -> Iterator[Item]:
         for number, frame in enumerate(self._frames(None)):
-            yield from map(Item._make, self._check(f"holdings {number}", frame) or ())
+            yield from map(as_item, self._check(f"holdings {number}", frame) or ())
 
     def _sign(self, position: str, notes: Any, data: bytes | memoryview = b"") -> Frame:
-        encoded = b"" if notes is None else json.dumps(notes, separators=(",", ":")).encode()
+        encoded = b"" if notes is None else encode(notes)
         return Frame(self._signature(position, encoded, data), encoded, data)
 
     def _check(self, position: str, frame: Frame) -> Any:

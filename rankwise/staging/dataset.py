@@ -7,12 +7,13 @@ from typing import Any
 from rankwise.staging import apart
 from rankwise.staging.cache import Cache
 from rankwise.staging.chain import Withdrawn
+from rankwise.staging.directory_sources import LocalDirectory
 from rankwise.staging.disks import amount
 from rankwise.staging.entry import Entry
 from rankwise.staging.errors import StagingError
+from rankwise.staging.file_sources import file_name
 from rankwise.staging.manifest import Holdings, digest_of
 from rankwise.staging.plan import Dataset, Settings, scheme, shown
-from rankwise.staging.sources import LocalDirectory, file_name
 from rankwise.staging.stream import Batch, Meter, Mismatch, pack
 from rankwise.staging.survey import Survey, require_found
 from rankwise.staging.team import Team
@@ -151,7 +152,7 @@ class DatasetStager:
             sender, size, disk_size, files, can_skip = warm, state["size"], state["disk_size"], state["files"], True
         bases = {node: self._states[node]["base"] if can_skip else None for node in lacking}
         base = bases.get(sender, bases[lacking[0]])
-        route = Route(sender, [node for node in lacking if bases[node] == base], base is not None)
+        route = Route(sender, [node for node in lacking if bases[node] == base], base is not None, files)
         receiving = team.me in route.receivers
         team.each(lambda: self._make_room(disk_size, files, route.has_base) if receiving else None)
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from rankwise.staging.errors import StagingError
-from rankwise.staging.manifest import Item
+from rankwise.staging.manifest import Item, as_item
 
 
 def file_item(path: str, mode: int, size: int, mtime: float, stamp: str = "") -> Item:
     """A file as it is staged: its owner can read it, it is not setuid, and its time fits any file system."""
-    return Item("file", path, mode & 0o777 | 0o400, size, int(mtime) if 0 <= mtime < 2**31 else 0, stamp)
+    return as_item(("file", path, mode & 0o777 | 0o400, size, int(mtime) if 0 <= mtime < 2**31 else 0, stamp, ""))
 
 
 def directory_item(path: str, mode: int) -> Item:
@@ -38,7 +38,7 @@ def walk(root: str, *, follow_links: bool, warn: Callable[[str], None]) -> Itera
         for name in names:
             path, real = prefix + name, f"{folder}/{name}"
             found = os.lstat(real)
-            if stat.S_ISLNK(found.st_mode):
+            if stat.S_ISLNK(mode := found.st_mode):
                 target, end = os.readlink(real), os.path.realpath(real)
                 if Path(end).is_relative_to(root):
                     if leaves_tree(path, target) or real != f"{root}/{path}":
@@ -54,10 +54,11 @@ def walk(root: str, *, follow_links: bool, warn: Callable[[str], None]) -> Itera
                 if not os.path.exists(end) or any(Path(above).is_relative_to(end) for _, above, _ in stack):
                     raise StagingError(f"{link} is broken or leads in a circle. Remove it.")
                 real, found = end, os.stat(end)
-            if stat.S_ISREG(found.st_mode):
-                yield file_item(path, found.st_mode, found.st_size, found.st_mtime, stamp_of(found))
-            elif stat.S_ISDIR(found.st_mode):
-                yield directory_item(path, found.st_mode)
+                mode = found.st_mode
+            if stat.S_ISREG(mode):
+                yield file_item(path, mode, found.st_size, found[stat.ST_MTIME], stamp_of(found))
+            elif stat.S_ISDIR(mode):
+                yield directory_item(path, mode)
                 stack.append((f"{path}/", real, iter(sorted(os.listdir(real)))))
                 break
             else:

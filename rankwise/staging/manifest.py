@@ -1,13 +1,16 @@
 """The list of what a staged tree holds. It is only ever streamed, so memory does not grow with the file count."""
 
+import functools
 import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from blake3 import blake3
+
+from rankwise.staging.disks import on_disk
 
 Kind = Literal["directory", "file", "symlink", "hardlink", "kept"]
 """A "kept" item only travels: it is a file that the receiver holds already, in an older entry."""
@@ -29,9 +32,17 @@ class Item(NamedTuple):
     """A file's digest, or a link's target."""
 
 
+as_item = cast(Callable[[Iterable[Any]], Item], functools.partial(tuple.__new__, Item))
+"""An item from all of its fields, at a third of the cost of `Item(...)`. With small files that shows."""
+
+
 def digest_of(*values: object) -> str:
     """A name for some JSON data."""
     return blake3(json.dumps(values).encode()).hexdigest(16)
+
+
+def encode(data: object) -> bytes:
+    return json.dumps(data, separators=(",", ":"), check_circular=False).encode()
 
 
 def lines(items: Iterable[Item]) -> Iterator[list[Item]]:
@@ -43,7 +54,7 @@ def lines(items: Iterable[Item]) -> Iterator[list[Item]]:
 def read_manifest(path: Path) -> Iterator[Item]:
     with path.open("rb") as file:
         for line in file:
-            yield from map(Item._make, json.loads(line))
+            yield from map(as_item, json.loads(line))
 
 
 def file_digest(path: Path | str) -> str:
@@ -61,19 +72,19 @@ class ManifestWriter:
         self._file = path.open("wb")
         self._line: list[Item] = []
         self._content = blake3()
-        self.files = 0
-        self.size = 0
+        self.files = self.size = self.disk_size = 0
 
     def add(self, item: Item) -> None:
         self._line.append(item)
-        if item.kind == "file":
-            self.files += 1
-            self.size += item.size
         if len(self._line) == _ITEMS_PER_LINE:
             self._flush()
 
     def _flush(self) -> None:
-        self._file.write(json.dumps(self._line, separators=(",", ":")).encode() + b"\n")
+        sizes = [item.size for item in self._line if item.kind == "file"]
+        self.files += len(sizes)
+        self.size += sum(sizes)
+        self.disk_size += sum(map(on_disk, sizes))
+        self._file.write(encode(self._line) + b"\n")
         facts = [f"{kind} {mode} {size} {path}\0{ref}\0" for kind, path, mode, size, _, _, ref in self._line]
         self._content.update(os.fsencode("".join(facts)))
         self._line.clear()

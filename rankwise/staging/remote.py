@@ -12,10 +12,12 @@ from typing import Any
 import fsspec
 
 from rankwise.staging.directory import directory_item, file_item
+from rankwise.staging.directory_sources import DirectorySource
 from rankwise.staging.errors import StagingError
+from rankwise.staging.file_sources import FileSource
 from rankwise.staging.manifest import Holdings, Item, digest_of
 from rankwise.staging.plan import Dataset, Settings
-from rankwise.staging.sources import DirectorySource, FileSource, Source, Version
+from rankwise.staging.sources import Source, Version
 from rankwise.staging.stream import CHUNK, Member, Meter, Read
 
 _VERSION_FIELDS = ("etag", "generation", "md5hash", "sha", "blob_id", "mtime", "lastmodified", "last_modified")
@@ -72,7 +74,7 @@ class RemoteFile(_Remote, FileSource):
 
 
 class RemoteDirectory(_Remote, DirectorySource):
-    def _items(self, prefix: str = "") -> Iterator[Item]:
+    def _walk(self, prefix: str = "") -> Iterator[Item]:
         folder = f"{self.path}/{prefix}"
         with _explained():
             listing = self.system.ls(folder, detail=True)
@@ -82,15 +84,15 @@ class RemoteDirectory(_Remote, DirectorySource):
                 continue
             if info["type"] == "directory":
                 yield directory_item(prefix + name, 0o755)
-                yield from self._items(f"{prefix}{name}/")
+                yield from self._walk(f"{prefix}{name}/")
             elif not info["name"].endswith("/"):
                 yield self._item(prefix + name, info)
 
-    def _members(self, holdings: Holdings) -> Iterator[Member]:
+    def _members(self, items: Iterator[Item], holdings: Holdings) -> Iterator[Member]:
         # A small object costs a round trip rather than bandwidth, so several are fetched at once.
         pending: deque[tuple[Item, Future[bytes] | None]] = deque()
         with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
-            for item in self._items():
+            for item in items:
                 fetch = None
                 if item.kind == "file":
                     if (held := holdings.find(item.path, item.mode, item.size)) and held.stamp == item.stamp:

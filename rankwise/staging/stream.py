@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from rankwise.staging.manifest import UNKNOWN_SIZE, Item
+from rankwise.staging.manifest import UNKNOWN_SIZE, Item, as_item
 
 T = TypeVar("T")
 
@@ -132,7 +132,7 @@ def _whole(item: Item, size: int, digest: str) -> Item:
         raise Mismatch(path, f"{path!r} has {size:,} bytes where {expected:,} were expected")
     if ref and ref != digest:
         raise Mismatch(path, f"{path!r} no longer has the content that was staged")
-    return Item(kind, path, mode, size, mtime, stamp, digest)
+    return as_item((kind, path, mode, size, mtime, stamp, digest))
 
 
 def ahead(values: Iterable[T], depth: int = 4) -> Generator[T, None, None]:

@@ -5,9 +5,11 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from rankwise.staging.directory_sources import LocalDirectory
 from rankwise.staging.errors import StagingError, explain
+from rankwise.staging.file_sources import HttpFile, LocalFile
 from rankwise.staging.plan import Dataset, Settings, config_key, scheme, shown
-from rankwise.staging.sources import Source, Version, open_source, place_of
+from rankwise.staging.sources import Source, Version, place_of
 from rankwise.staging.stream import Meter
 from rankwise.staging.team import Team, listed
 
@@ -126,6 +128,17 @@ def require_found(surveys: list[Survey], hosts: list[str]) -> None:
         raise StagingError(
             lead + "; ".join(line.rstrip(".") for line in lines) + ".", [hosts[n] for n in sorted(culprits)]
         )
+
+
+def open_source(dataset: Dataset, settings: Settings, meter: Meter) -> Source:
+    protocol = scheme(dataset.source)
+    if protocol is None:
+        return (LocalDirectory if os.path.isdir(dataset.source) else LocalFile)(dataset, settings, meter)
+    if protocol in ("http", "https"):
+        return HttpFile(dataset, settings, meter)
+    from rankwise.staging.remote import open_remote
+
+    return open_remote(dataset, settings, meter)
 
 
 def _problem(error: Exception) -> str:

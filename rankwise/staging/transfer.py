@@ -17,7 +17,7 @@ from rankwise.staging.team import Team
 from rankwise.staging.tree import TreeWriter
 
 WRITE_BEHIND = 32
-"""How many batches may wait for the disk. It rides out a stall, and hides the sender's last look at the source."""
+"""The most batches that may wait for the disk."""
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Route:
     """The nodes that write the tree. The sender may be one of them."""
     has_base: bool
     """They all hold the same older entry, and get only what it lacks."""
+    files: int
 
     @property
     def nodes(self) -> list[int]:
@@ -65,7 +66,10 @@ def broadcast(
             batches = _produce(produce, holdings or iter(()))
             if onward:
                 batches = onward.send(ahead(batches))
-        yield stack.enter_context(contextlib.closing(ahead(batches, WRITE_BEHIND)))
+        # With many files, a backlog keeps the writers busy during the sender's last look at the source.
+        # With few, it would only push the data out of the CPU's cache.
+        backlog = min(WRITE_BEHIND, 2 + route.files // 1000)
+        yield stack.enter_context(contextlib.closing(ahead(batches, backlog)))
 
 
 def _produce(produce: Callable[[Holdings], Iterator[Batch]], holdings: Iterator[Item]) -> Iterator[Batch]:

@@ -10,10 +10,11 @@ from rankwise.staging.directory import walk
 from rankwise.staging.disks import BLOCK, is_within, on_disk
 from rankwise.staging.entry import Entry, Label
 from rankwise.staging.errors import StagingError
-from rankwise.staging.manifest import Item, ManifestWriter, file_digest, read_manifest
+from rankwise.staging.manifest import Item, ManifestWriter, as_item, file_digest, read_manifest
 from rankwise.staging.stream import Batch
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_NO_NAMES = frozenset(["", ".", ".."])
 _ASK_AGAIN_AFTER = 256 << 20
 
 
@@ -27,50 +28,59 @@ class TreeWriter:
         self._folders: dict[str, int] = {"": 0o755}
         """Each real directory and its final mode. Nothing is written anywhere else, so never through a symlink."""
         self._file: int | None = None
-        self._needs_chmod: dict[int, bool] = {}
-        self._room = self._disk_size = 0
+        self._open_name, self._open_folder = "", os.open(self._root, os.O_RDONLY)
+        self._sound_modes: set[int] = set()
+        self._room = 0
         self._has_symlinks = self._has_repeats = False
 
     def write(self, batch: Batch) -> None:
         data, offset = memoryview(batch.data), 0
         for item, length in zip(batch.items, batch.lengths, strict=True):
-            if item.kind == "file":
-                self._write_part(item, data[offset : offset + length])
-                offset += length
-            elif item.kind == "directory":
-                self._make_folder(item.path)
-                self._folders[item.path] = item.mode
+            kind, path, mode, size, mtime, _, digest = item
+            if kind == "file":
+                if (file := self._file) is None:
+                    file = self._file = self._create(path, mode, size)
+                if size < 0:
+                    self._spend(length)
+                end = offset + length
+                while offset < end:
+                    offset += os.write(file, data[offset:end])
+                if digest:
+                    os.utime(file, (mtime, mtime))
+                    self._file = None
+                    os.close(file)
+                    self._manifest.add(item)
+            elif kind == "directory":
+                self._make_folder(path)
+                self._folders[path] = mode
             else:
                 self._link(item)
 
-    def _write_part(self, item: Item, data: memoryview) -> None:
-        if self._file is None:
-            self._spend(on_disk(max(item.size, 0)))
-            path = self._place(item.path)
-            try:
-                self._file = os.open(path, _CREATE, item.mode)
-            except FileExistsError:
-                self._clear(item.path)
-                self._file = os.open(path, _CREATE, item.mode)
-            # The umask or a default ACL may have cut the mode. Asking once per mode saves a call per file.
-            if item.mode not in self._needs_chmod:
-                self._needs_chmod[item.mode] = stat.S_IMODE(os.fstat(self._file).st_mode) != item.mode
-            if self._needs_chmod[item.mode]:
-                os.fchmod(self._file, item.mode)
-        if item.size < 0:
-            self._spend(len(data))
-        while data:
-            data = data[os.write(self._file, data) :]
-        if item.ref:
-            os.utime(self._file, (item.mtime, item.mtime))
-            file, self._file = self._file, None
-            os.close(file)
-            self._add(item)
+    def _create(self, path: str, mode: int, size: int) -> int:
+        self._spend(on_disk(size))
+        folder, _, name = path.rpartition("/")
+        # Files come folder by folder, and an open folder saves the kernel the walk down to it.
+        if folder != self._open_name or name in _NO_NAMES:
+            self._place(path)
+            previous, self._open_folder = self._open_folder, os.open(self._root + folder, os.O_RDONLY)
+            self._open_name = folder
+            os.close(previous)
+        try:
+            file = os.open(name, _CREATE, mode, dir_fd=self._open_folder)
+        except FileExistsError:
+            self._clear(path)
+            file = os.open(name, _CREATE, mode, dir_fd=self._open_folder)
+        # The umask or a default ACL may have cut the mode. One that came out right once needs no second look.
+        if mode not in self._sound_modes:
+            if stat.S_IMODE(os.fstat(file).st_mode) == mode:
+                self._sound_modes.add(mode)
+            os.fchmod(file, mode)
+        return file
 
     def _link(self, item: Item) -> None:
         path = self._place(item.path)
         if item.kind == "kept":
-            item = Item("file", *item[1:])
+            item = as_item(("file", *item[1:]))
             self._keep(item, path)
         else:
             if os.path.lexists(path):
@@ -83,7 +93,7 @@ class TreeWriter:
                 os.link(self._root + item.ref, path, follow_symlinks=False)
             else:
                 raise StagingError(f"{item.path!r} is a hard link to {item.ref!r}, which is not in the archive.")
-        self._add(item)
+        self._manifest.add(item)
 
     def _keep(self, item: Item, path: str) -> None:
         if self._base is None or not self._base.has(item):
@@ -95,14 +105,10 @@ class TreeWriter:
             self._spend(on_disk(item.size))
             shutil.copy2(old, path)
 
-    def _add(self, item: Item) -> None:
-        self._manifest.add(item)
-        self._disk_size += on_disk(item.size)
-
     def _place(self, path: str) -> str:
         """Where an item goes, with its folders made."""
         folder, _, name = path.rpartition("/")
-        if name in ("", ".", ".."):
+        if name in _NO_NAMES:
             raise StagingError(f"{path!r} points outside the dataset.")
         if folder not in self._folders:
             self._make_folder(folder)
@@ -144,21 +150,22 @@ class TreeWriter:
             for item in read_manifest(self._entry.manifest):
                 if item.kind == "symlink" and not is_within(self._root + item.path, self._root):
                     raise StagingError(f"The link {item.path!r} -> {item.ref!r} points outside the dataset.")
-        disk_size = self._disk_size + BLOCK * len(self._folders)
+        disk_size = manifest.disk_size + BLOCK * len(self._folders)
         label = Label(key, source, manifest.files, manifest.size, disk_size, file_digest(self._entry.manifest))
         write_json(self._entry.label_file, label)
         return key
 
     def _list_afresh(self) -> None:
         self._manifest.close()
-        self._manifest, self._disk_size = ManifestWriter(self._entry.manifest), 0
+        self._manifest = ManifestWriter(self._entry.manifest)
         for item in walk(str(self._entry.data), follow_links=False, warn=lambda _: None):
             if item.kind == "file":
-                self._add(item._replace(stamp="", ref=file_digest(self._root + item.path)))
+                self._manifest.add(item._replace(stamp="", ref=file_digest(self._root + item.path)))
             elif item.kind == "symlink":
-                self._add(item)
+                self._manifest.add(item)
 
     def close(self) -> None:
         self._manifest.close()
+        os.close(self._open_folder)
         if self._file is not None:
             os.close(self._file)

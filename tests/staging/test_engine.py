@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from staging.simulated import Killed, assert_copies, awkward_tree, noise, records, rot, snapshot, write_files
 
-from rankwise.staging import apart, chain
+from rankwise.staging import apart, chain, directory_sources
 from rankwise.staging.errors import PeerLost
 from rankwise.staging.plan import Dataset
 
@@ -42,6 +42,11 @@ def test_a_directory_survives_whole_and_is_not_written_to(nodes, tmp_path):
 def test_a_lone_file_is_staged_under_its_own_name(nodes, tmp_path, size):
     folder = write_files(tmp_path / "set", {"tokens.bin": noise(size)})
     assert_copies(nodes.stage(folder / "tokens.bin"), folder)
+
+
+def test_a_directory_too_large_to_keep_its_listing_is_walked_again(nodes, source, monkeypatch):
+    monkeypatch.setattr(directory_sources, "_MAX_LISTED", 3)
+    assert_copies(nodes.stage(source), source)
 
 
 def test_an_empty_directory_is_staged(nodes, tmp_path):
