@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import IO
 
 from rankwise.job import Job
-from rankwise.results import metrics
+from rankwise.results import metrics, reserve
 from rankwise.results.layout import RunDir
 from rankwise.results.records import Interruption
 from rankwise.supervisor import linux, processes
@@ -106,6 +106,7 @@ class Conductor:
 
     def start(self) -> None:
         linux.adopt_orphans()
+        reserve.set_aside(self._run)
         with self.attempt.launcher_log.open("ab") as log:
             self._processes = [self._spawn(command, log) for command in self._launch.commands]
 
@@ -138,6 +139,7 @@ class Conductor:
                 self.record.launcher_exit = max(exits, key=lambda status: abs(status or 0))
                 self._hear_last_words()
         self.record.ended = time.time()
+        reserve.free_for_verdict(self._run)
         self.hub.save()
 
     def _obey_signals(self) -> None:

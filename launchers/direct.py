@@ -1,5 +1,6 @@
 """Runs a job whose hub is in this process, attempt after attempt: local jobs, and those under our own mpirun."""
 
+import functools
 import importlib
 import shlex
 import threading
@@ -23,9 +24,12 @@ def after_setup(cluster: Cluster, argv: list[str]) -> list[str]:
     return ["bash", "-c", "\n".join([*cluster.setup_lines, f"exec {shlex.join(argv)}"])]
 
 
+say_once = functools.cache(say)
+
+
 def warn_of_unused_keys(cluster: Cluster) -> None:
     if unused := [f"cluster.{key}" for key in SLURM_ONLY if getattr(cluster, key)]:
-        say(f"Only cluster=slurm uses {', '.join(unused)}, and this is cluster={cluster.launcher}.")
+        say_once(f"Only cluster=slurm uses {', '.join(unused)}, and this is cluster={cluster.launcher}.")
 
 
 def run_job(job: Job, run: RunDir, plan: Callable[[list[str]], Launch]) -> None:

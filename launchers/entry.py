@@ -3,21 +3,17 @@
 Imports are put off until they are needed: `--help`, and every attached task but the first, need almost none.
 """
 
+import dataclasses
 import os
 import sys
-from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from launchers import attach
 from launchers.config import arguments as command_line
 from launchers.config.workflow import Workflow
 from rankwise.errors import Refused
 
-if TYPE_CHECKING:
-    from rankwise.job import Job
-    from rankwise.results.layout import RunDir
-
-SUCCEEDED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 130
+SUCCEEDED, REFUSED, INTERRUPTED = 0, 2, 130
 
 
 def main(workflow: Workflow) -> NoReturn:
@@ -47,22 +43,26 @@ def _run(workflow: Workflow, arguments: command_line.Arguments, task: attach.Tas
     if task and follows and task.launcher != "srun" and not starts_nothing:
         attach.become_supervisor(task)
 
-    from launchers import runs
-    from launchers.config import planning
+    from launchers import runs, start
+    from launchers.config import planning, program
     from launchers.config.compose import Composer
     from rankwise import schema
     from rankwise.job import Run
     from rankwise.results.layout import RunDir
     from rankwise.secrets import Secrets
 
+    if workflow.takes_command:
+        workflow = dataclasses.replace(workflow, command=program.python_command(arguments.command))
+    workflow = dataclasses.replace(workflow, config_name=arguments.config_name)
+    request = planning.Request(workflow, list(map(str, arguments.config_dirs[:-1])), os.getcwd())
     composer = Composer(arguments.config_dirs, arguments.config_name)
     choices = composer.read(arguments.overrides, multirun=arguments.multirun)
     if arguments.multirun and not arguments.show_config:
         if task and task.size > 1:
             raise Refused("A sweep launches its own trials. Start it once, without mpirun, srun or torchrun.")
-        from launchers.sweep import start
+        from launchers.sweep import planning as sweep
 
-        return start.sweep(workflow, composer, choices, arguments.command)
+        return sweep.launch(request, composer, choices)
     config = composer.compose([values[0] for values in choices])
     if arguments.show_config:
         if not follows:
@@ -79,41 +79,6 @@ def _run(workflow: Workflow, arguments: command_line.Arguments, task: attach.Tas
         if task.launcher == "srun":
             attach.join_srun(task, run, settings.start_timeout_s)
         attach.become_supervisor(task)
-    job = planning.make_job(workflow, config, arguments.command, Path.cwd(), task.size if task else None)
-    return launch(job, run, task)
-
-
-def launch(job: "Job", run: "RunDir", task: attach.Task | None = None) -> int:
-    """Start a new run, and return the exit status."""
-    from launchers import backends, runs
-    from launchers.config.planning import cluster_of
-    from launchers.follow import say
-    from rankwise.diagnosis.runs import shown
-
-    cluster = cluster_of(job)
-    backend = backends.of(cluster)
-    if job.run.dry:
-        print(
-            job.secrets().scrub(
-                f"# Attached to {task.launcher}: nothing to launch." if task else backend.describe(job, run)
-            )
-        )
-        return SUCCEEDED
-    if task is None:
-        backend.check(job)
-    with runs.claimed(run.path):
-        runs.create(job, run, "attach" if task else cluster.launcher)
-        if task is None:
-            backend.submit(job, run)
-    say(f"{job.name} with {job.world_size} rank{'s' * (job.world_size > 1)}; results in {shown(run.path)}")
-    if task:
-        attach.lead(task, job, run)
-    else:
-        backend.follow(job, run)
-    return exit_status(run, waited=job.run.wait)
-
-
-def exit_status(run: "RunDir", *, waited: bool) -> int:
-    from launchers import runs
-
-    return SUCCEEDED if not waited or runs.read(run).state == "succeeded" else FAILED
+    request.attached_ranks = task.size if task else None
+    job = planning.make_job(request, config)
+    return start.launch(job, run, lambda: start.freeze_code(request, job, run.code, run.path), task)

@@ -3,7 +3,7 @@
 import os
 import re
 
-from launchers import direct, mpirun
+from launchers import direct, mpirun, reachable
 from launchers.conductor import Launch
 from launchers.config import hosts
 from launchers.config.cluster import Cluster
@@ -76,7 +76,13 @@ def check(job: Job) -> None:
     direct.warn_of_unused_keys(cluster)
     mpirun.require(cluster, "cluster=mpi")
     network.own_addresses(cluster.interface)
-    _launch(job, set())
+    absent = reachable.problems(hosts.of(cluster))
+    said = "; ".join(f"{host} cannot be reached, as {why}" for host, why in list(absent.items())[:5])
+    if sum(count or 1 for host, count in hosts.of(cluster).items() if host not in absent) < job.world_size:
+        raise Refused(f"{said}. Correct the list of hosts, or add spares to it.")
+    if absent:
+        direct.say_once(f"{said}. The job runs on the others.")
+    _launch(job, set(absent))
 
 
 def submit(job: Job, run: RunDir) -> None:
@@ -84,4 +90,5 @@ def submit(job: Job, run: RunDir) -> None:
 
 
 def follow(job: Job, run: RunDir) -> None:
-    direct.run_job(job, run, lambda avoid: _launch(job, _as_listed(run, avoid)))
+    absent = set(reachable.problems(hosts.of(cluster_of(job))))
+    direct.run_job(job, run, lambda avoid: _launch(job, absent | _as_listed(run, avoid)))

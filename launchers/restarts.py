@@ -64,7 +64,10 @@ def _saved(attempt: AttemptDir) -> bool:
 
 def decide_for(job: Job, run: RunDir, verdict: Verdict) -> Decision:
     """`verdict` is on the last attempt. If the run ends here, it gains the reason."""
-    first, attempts = runs.read(run).first_attempt, run.attempts()
+    record, attempts = runs.read(run), run.attempts()
+    if record.cancelled:
+        return Decision(False)
+    first = record.first_attempt
     earlier = [(read_record(a.verdict, Verdict), a) for a in attempts[:-1] if a.number >= first]
     history = [Outcome(v, v.kind == "time_limit" and _saved(a)) for v, a in (*earlier, (verdict, attempts[-1])) if v]
     decision = decide(history, job.run.max_restarts, job.run.max_requeues)

@@ -14,7 +14,7 @@ from typing import Any
 from rankwise.diagnosis.runs import judge_run
 from rankwise.errors import Refused
 from rankwise.job import Job
-from rankwise.results import metrics
+from rankwise.results import metrics, reserve
 from rankwise.results.files import read_json, read_record, write_atomically, write_json
 from rankwise.results.layout import RunDir, SweepDir
 from rankwise.results.records import AttemptRecord, Interruption, Owner, RunRecord
@@ -69,16 +69,50 @@ def as_yaml(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
-def create(job: Job, run: RunDir, launcher: str) -> None:
+def save_job(job: Job, run: RunDir) -> None:
     job.config["run"]["dir"] = job.run.dir = str(run.path)
     write_atomically(run.config, as_yaml(job.secrets().conceal(job.config)).encode())
     job.save(run)
+
+
+def create(job: Job, run: RunDir, launcher: str) -> None:
+    save_job(job, run)
     record = RunRecord(name=job.name, launcher=launcher, world_size=job.world_size, created=time.time(), owner=me())
     write_json(run.record, record)
 
 
 def me() -> Owner:
-    return Owner(socket.gethostname(), os.getpid())
+    return Owner(socket.gethostname(), os.getpid(), time.time())
+
+
+@contextlib.contextmanager
+def exclusively(path: Path) -> Iterator[None]:
+    """Only one process at a time may submit for a run or a sweep."""
+    try:
+        lock = RunDir(path).submitting.open("a")
+    except OSError as error:
+        raise Refused(
+            f"{path} cannot be written: {error.strerror}. Use rankwise rerun for a run of your own."
+        ) from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Refused(f"Another command is running {path} now. See: rankwise status {path}") from None
+        except OSError:  # Some cluster file systems are mounted without locks.
+            pass
+        yield
+
+
+@contextlib.contextmanager
+def restored_if_refused(run: RunDir) -> Iterator[None]:
+    before = {path: path.read_bytes() for path in (run.job, run.config, run.record) if path.exists()}
+    try:
+        yield
+    except Refused:
+        for path, data in before.items():
+            write_atomically(path, data)
+        raise
 
 
 def read(run: RunDir) -> RunRecord:
@@ -92,7 +126,7 @@ def read(run: RunDir) -> RunRecord:
 def editing(run: RunDir) -> Iterator[RunRecord]:
     """The submitter and the job both write run.json."""
     with run.lock.open("a") as lock:
-        with contextlib.suppress(OSError):  # Some cluster file systems are mounted without locks.
+        with contextlib.suppress(OSError):
             fcntl.flock(lock, fcntl.LOCK_EX)
         record = read(run)
         yield record
@@ -134,8 +168,11 @@ def conclude(run: RunDir, verdict: Verdict) -> None:
         path.unlink(missing_ok=True)
     with _even_on_a_full_disk():
         write_json(run.verdict, verdict)
-    with _even_on_a_full_disk():
+    try:
         write_report(run, verdict)
+    except Exception as error:  # Whatever is wrong with the page, the run must still get its final state.
+        print(f"rankwise: report.html could not be written: {error!r}", file=sys.stderr)
+    reserve.free_for_state(run)
     with _even_on_a_full_disk(), editing(run) as record:
         record.state = (
             "succeeded" if verdict.kind == "none" else "cancelled" if verdict.kind == "cancelled" else "failed"

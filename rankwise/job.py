@@ -24,11 +24,14 @@ class Run:
     max_restarts: int = 0
     max_requeues: int = 3
     start_timeout_s: float = 300
+    max_code_mb: float = 100
+    """The largest snapshot of the user's code. 0 takes none."""
     warning_signal: str = "USR2"
     env: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         schema.require_at_least(0, "run", max_restarts=self.max_restarts, max_requeues=self.max_requeues)
+        schema.require_at_least(0, "run", max_code_mb=self.max_code_mb)
         schema.require_at_least(1, "run", start_timeout_s=self.start_timeout_s)
         self.warning_signal = self.warning_signal.upper().removeprefix("SIG")
         if self.warning_signal not in (choices := ("USR1", "USR2", "TERM", "INT", "HUP")):
@@ -77,6 +80,8 @@ class Job:
     """A script and its arguments, or `-m`, a module and its arguments."""
     function: str | None = None
     """Or else `module:name`, to be called with the config. With neither, the job only stages its data."""
+    code_root: str | None = None
+    """The project that code.tar is a snapshot of."""
     world_size: int
     threads_per_rank: int | None = 1
     """OMP_NUM_THREADS, unless the user has set it. None for all the cores."""
@@ -86,9 +91,13 @@ class Job:
     debug: Debug
     staging: Plan
     config: dict[str, Any]
+    workflow: dict[str, Any] = field(default_factory=dict)
+    """What the launcher needs to plan this job again with other settings."""
+    paths: list[str] = field(default_factory=list)
+    """The paths in the config and the command that existed at submission."""
 
-    def secrets(self) -> Secrets:
-        return Secrets(os.environ, {"config": self.config, "command": self.command})
+    def secrets(self, hub_key: str = "") -> Secrets:
+        return Secrets({**os.environ, "HUB_KEY": hub_key}, {"config": self.config, "command": self.command})
 
     def save(self, run: RunDir) -> None:
         write_json(run.job, self.secrets().conceal(dataclasses.asdict(self)))

@@ -5,6 +5,7 @@ credentials in a URL. In the stored job each is replaced by `<secret:NAME>`, and
 NAME instead. That is how a queued job gets it back, and how a resumed one asks for it.
 """
 
+import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -31,6 +32,7 @@ _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]{1,80})=['\"]?([^\s'\"&<>$`]{6,})")
 _PLACEHOLDER = re.compile(r"<secret:(\w+)>")
 
 
+@functools.lru_cache(maxsize=4096)
 def is_secret_name(name: str) -> bool:
     return bool(_NAME.search(name) or _VARIABLE.search(name)) and not _TOKENIZER.search(name)
 
@@ -112,6 +114,10 @@ class Secrets:
         for value in self._hidden:
             text = text.replace(value, HIDDEN)
         return scrub(text)
+
+    def occur_in(self, data: bytes) -> bool:
+        """Only long secrets are looked for: a password such as "postgres" is in many an innocent file."""
+        return any(value in data for value in self._hidden_bytes if len(value) >= 2 * SHORTEST)
 
     def scrub_output(self, data: bytes) -> bytes:
         """Like `scrub`, and quick enough for all that a rank prints."""

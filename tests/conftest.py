@@ -7,6 +7,11 @@ import pytest
 from harness import Machine, Testbed, why_no_testbed
 
 
+@pytest.fixture(autouse=True)
+def own_list_of_runs(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
 @pytest.fixture
 def local(tmp_path):
     """This machine, in an empty folder."""

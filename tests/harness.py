@@ -210,3 +210,33 @@ class Testbed:
         become = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"] if user else []
         home = {"HOME": str(folder), "USER": user.pw_name, "LOGNAME": user.pw_name} if user else {}
         return Machine(folder, [self.script, "on", name, *become], {**self.env, **home})
+
+
+TINY = str(PROGRAMS / "tiny.py")
+WAYS = {
+    "local": (("cluster.ranks_per_node=4",), ()),
+    "slurm": (SLURM, ()),
+    "mpi": (MPI, ()),
+    "mpirun": ((), ("mpirun", "-np", "4", "-H", "n1:2,n2:2", "-x", "RANKWISE_TEST")),
+    "srun": ((), ("srun", "--nodes=2", "--ntasks-per-node=2")),
+}
+"""Each way to start 4 ranks from the testbed's login host: the overrides, and the user's own launcher."""
+
+
+def start_way(login, way, *arguments, workflow="run", **options):
+    overrides, under = WAYS[way]
+    return login.start(workflow, *overrides, *arguments, under=under, **options)
+
+
+def host_of(way, rank):
+    return "login" if way == "local" else f"n{rank // 2 + 1}"
+
+
+def environment(run, rank, attempt=1):
+    """What tiny.py printed first, once it has."""
+    line = wait_for(lambda: next((x for x in run.log(rank, attempt).splitlines(True) if x.endswith("}\n")), None))
+    return json.loads(line)
+
+
+def wait_until_busy(run, ranks=4, attempt=1):
+    wait_for(lambda: all("waiting" in run.log(rank, attempt) for rank in range(ranks)))

@@ -7,7 +7,7 @@ WORKFLOW = Workflow(
     name="stage",
     program="python -m workflows.stage",
     about="Put data.source, and any datasets.NAME.source, in every node's cache, ready for later jobs.",
-    config_name="stage",
+    config_name="bare",
     ranks_per_node=1,
 )
 

@@ -52,13 +52,18 @@ def parse(workflow: Workflow, words: list[str]) -> Arguments:
             break
     if arguments.command and not workflow.takes_command:
         raise Refused(f"{arguments.command[0]!r} is not KEY=VALUE. To run a script: python -m workflows.run -- SCRIPT")
+    arguments.config_dirs = search_path([*arguments.config_dirs, *map(Path, filter(None, [workflow.config_dir]))])
+    return arguments
+
+
+def search_path(own: list[Path]) -> list[Path]:
+    """The user's directories, then the site's, then ours."""
     site = [Path(path) for path in os.environ.get("RANKWISE_CONFIG_DIR", "").split(os.pathsep) if path]
-    arguments.config_dirs += [*filter(None, [workflow.config_dir]), *site, built_in_configs()]
-    arguments.config_dirs = [path.expanduser().absolute() for path in arguments.config_dirs]
-    for path in arguments.config_dirs:
+    folders = [path.expanduser().absolute() for path in (*own, *site, built_in_configs())]
+    for path in folders:
         if not path.is_dir():
             raise Refused(f"The config directory {path} does not exist. Check --config-dir and $RANKWISE_CONFIG_DIR.")
-    return arguments
+    return folders
 
 
 def _is_module(workflow: Workflow, word: str, rest: list[str]) -> bool:

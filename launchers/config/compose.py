@@ -24,6 +24,7 @@ from launchers.config import overrides
 from launchers.config.cluster import Cluster
 from launchers.config.overrides import Override
 from launchers.config.source import ForgivingSource
+from launchers.sweep.settings import Sweep
 from rankwise.errors import Refused, nearest
 from rankwise.job import Debug, Run, Watch
 from rankwise.staging.plan import Settings
@@ -35,7 +36,12 @@ def base_config() -> dict[str, Any]:
     """The keys that every workflow has."""
     sections = {"cluster": Cluster(), "run": Run(), "watch": Watch(), "stage": Settings(), "debug": Debug()}
     config = {name: dataclasses.asdict(section) for name, section in sections.items()}  # type: ignore[call-overload]
-    return {**config, "data": {"source": None, "checksum": None, "link": None}, "datasets": {}}
+    return {
+        **config,
+        "sweep": dataclasses.asdict(Sweep()),
+        "data": {"source": None, "checksum": None, "link": None},
+        "datasets": {},
+    }
 
 
 class Composer:
@@ -71,24 +77,27 @@ class Composer:
             overrides.choices(w, multirun=multirun, options=self.options(k)) for w, k in zip(words, keys, strict=True)
         ]
 
+    def is_group(self, override: Override) -> bool:
+        return override.key.partition("@")[0] in self.groups and not isinstance(override.value, dict)
+
     def compose(self, chosen: Sequence[Override]) -> dict[str, Any]:
         """The resolved config."""
-        groups = {o.key: o for o in chosen if o.key.partition("@")[0] in self.groups and not isinstance(o.value, dict)}
+        groups = {override.key: override for override in chosen if self.is_group(override)}
         selection = tuple(map(str, groups.values()))
         if selection not in self._composed:
             self._composed[selection] = overrides.merge(base_config(), self._merge_groups(list(groups.values())))
         config = copy.deepcopy(self._composed[selection])
         for override in chosen:
-            if override.key not in groups or isinstance(override.value, dict):
+            if not self.is_group(override):
                 overrides.apply(config, override, self.groups)
         return resolve(config)
 
     def _merge_groups(self, groups: list[Override]) -> dict[str, Any]:
         for group in groups:
             options = self.options(group.key) or []
-            if group.prefix != "~" and isinstance(group.value, str | int) and "/" not in group.text.strip("/"):
-                if str(group.value).removesuffix(".yaml") not in options:
-                    raise Refused(f"There is no {group.key} called {group.text!r}. {nearest(group.text, options)}")
+            named = group.prefix != "~" and isinstance(group.value, str | int) and "/" not in group.text
+            if named and str(group.value).removesuffix(".yaml") not in options:
+                raise Refused(f"There is no {group.key} called {group.text!r}. {nearest(group.text, options)}")
         # Hydra wants a + on a group that the defaults list lacks, and on no other. Users need not know which.
         added = {group.key for group in groups if group.key in _OPTIONAL_GROUPS}
         flipped: set[str] = set()

@@ -1,6 +1,7 @@
 """Command-line overrides: Hydra's grammar, but forgiving of text that it would need quoted."""
 
 import copy
+import functools
 import itertools
 import re
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ class Override:
         return f"{self.prefix}{self.key}" + (f"={self.text}" if self.prefix != "~" else "")
 
 
+@functools.lru_cache(maxsize=256)
 def _parse(line: str) -> Any:
     return OverridesParser.create().parse_override(line)
 
@@ -47,8 +49,7 @@ def choices(word: str, *, multirun: bool, options: list[str] | None = None) -> l
         return [Override(prefix, key, None, "")]
     structured = text.startswith(("'", '"', "[", "{"))
     try:
-        # Words and numbers, which are most values, need not wait for Hydra's parser to be built.
-        parsed = None if re.fullmatch(r"/[\w./-]*", text) else _parse(f"key={text}")
+        parsed = _parse(f"key={text}")
     except HydraException as error:
         if structured or re.match(r"(range|choice|glob|interval|sort|shuffle)\(", text):
             reason = str(error).splitlines()[0]

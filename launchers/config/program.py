@@ -1,6 +1,7 @@
 """Finds the user's program before anything is launched, without running any of it."""
 
 import ast
+import functools
 import importlib.machinery
 import os
 import re
@@ -13,11 +14,16 @@ from rankwise.errors import Refused, nearest
 MOST_FILES = 200
 
 
-def command_with(command: list[str], args: dict[str, Any]) -> list[str]:
-    """The command, less a leading `python`, and with `+args.NAME=VALUE` appended."""
+def python_command(command: list[str]) -> list[str]:
+    """The user's command, less any leading `python`."""
     if command and re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])):
         command = command[2:] if command[1:2] == ["-u"] else command[1:]
-    if not command or command == ["-m"]:
+    return [] if command == ["-m"] else command
+
+
+def with_args(command: list[str], args: dict[str, Any]) -> list[str]:
+    """The command with each `+args.NAME=VALUE` appended."""
+    if not command:
         raise Refused("There is nothing to run. End the line with -- SCRIPT, or with -- -m MODULE.")
     for name, value in args.items():
         values = [] if value is None else value if isinstance(value, list) else [value]
@@ -60,6 +66,7 @@ def locate(command: list[str], cwd: Path) -> Path | None:
     return script
 
 
+@functools.cache
 def imports_mpi4py(start: Path, cwd: Path) -> bool:
     """Whether the program, or a module of its own project that it imports, cannot do without mpi4py."""
     roots, queue, seen = [str(start.parent), str(cwd)], [start], {start}

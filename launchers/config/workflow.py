@@ -1,9 +1,6 @@
-"""What distinguishes one workflow from another."""
+"""What distinguishes one workflow from another. It is plain data, and is stored with each job."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -16,8 +13,11 @@ class Workflow:
     function: str | None = None
     """`module:name`, which each rank calls with the config."""
     takes_command: bool = False
-    validate: Callable[[dict[str, Any], int], None] | None = None
-    """Given the resolved config and the number of ranks, raises Refused."""
-    config_dir: Path | None = None
+    command: list[str] = field(default_factory=list)
+    """The program that each rank runs, if the workflow is that program or has been given it."""
+    validate: str | None = None
+    """`module:name` of a function of the resolved config and the number of ranks, which may raise Refused."""
+    config_dir: str | None = None
     ranks_per_node: int | None = None
     """Fixed, for a workflow that works on nodes and not on ranks."""
+    stages: bool = True

@@ -18,8 +18,8 @@ from launchers.slurm import endings, queue, reconcile
 from rankwise.diagnosis.render import culprits
 from rankwise.errors import Refused
 from rankwise.job import Job
-from rankwise.results.files import read_tail
-from rankwise.results.layout import RunDir
+from rankwise.results.files import read_json, read_tail
+from rankwise.results.layout import RunDir, SweepDir
 
 
 def srun(cluster: Cluster) -> Command:
@@ -50,7 +50,7 @@ def _job_id() -> str:
 
 def run_attempt(run: RunDir) -> int:
     job, job_id, record = Job.load(run), _job_id(), runs.read(run)
-    if record.state == "running" and not reconcile.settle_lost_attempt(job, run, job_id).again:
+    if record.state == "running" and not reconcile.settle_lost_attempt(run, job_id).again:
         return 1
     if record.finished:  # Slurm requeued it by itself, after it had ended for good.
         return int(record.state != "succeeded")
@@ -99,12 +99,15 @@ def _requeue(run: RunDir, job_id: str, avoid: list[str], *, by_slurm: bool) -> s
     return None
 
 
-def main(directory: str, *trials: str) -> int:
-    """For a job array, `trials` is the file that lists each task's run, one a line."""
+def main(directory: str, submission: str | None = None) -> int:
+    """With `submission`, this is a task of a job array, and `directory` is a sweep's."""
     run = RunDir(directory)
-    if trials:
-        with open(trials[0]) as listing:
-            run = RunDir(run.path / listing.read().split()[int(os.environ["SLURM_ARRAY_TASK_ID"])])
+    if submission:
+        sweep = SweepDir(directory)
+        run = sweep.trial(read_json(sweep.submission(submission))["trials"][int(os.environ["SLURM_ARRAY_TASK_ID"])])
+        if runs.read(run).submission != submission:
+            say(f"{run.path} has been submitted again since, so this task leaves it alone.")
+            return 0
     try:
         return run_attempt(run)
     except Refused as error:

@@ -6,9 +6,10 @@ from launchers import restarts, runs
 from launchers.slurm import endings, queue
 from rankwise.job import Job
 from rankwise.results.files import read_record, read_tail
-from rankwise.results.layout import RunDir
+from rankwise.results.layout import RunDir, SweepDir
 from rankwise.results.records import AttemptRecord
 
+START_MARK = "rankwise: the batch step has started"
 _NEVER_STARTED = (
     "Slurm job {job_id} ended as {state}, and wrote nothing here. cluster=slurm needs a run.dir that the nodes "
     "share, and {path} may not be one: choose another, or use cluster=mpi"
@@ -18,14 +19,11 @@ _NEVER_STARTED = (
 def batch_log(run: RunDir, job_id: str) -> str:
     """What Slurm and the batch script have printed since the job last started."""
     name = f"{job_id}.log"
-    text = read_tail(run.scheduler / name) or read_tail(RunDir(run.path.parent).scheduler / name)  # A sweep's.
+    text = read_tail(run.scheduler / name) or read_tail(SweepDir(run.path.parent).scheduler / name)
     return text.rpartition(START_MARK)[2]
 
 
-START_MARK = "rankwise: the batch step has started"
-
-
-def settle_lost_attempt(job: Job, run: RunDir, job_id: str, state: str = "") -> restarts.Decision:
+def settle_lost_attempt(run: RunDir, job_id: str, state: str = "") -> restarts.Decision:
     """Judge an attempt whose hub is gone. Unless the decision is to go on, this concludes the run."""
     attempt = run.attempts()[-1]
     record = read_record(attempt.record, AttemptRecord) or AttemptRecord(started=0, hosts=[])
@@ -33,7 +31,9 @@ def settle_lost_attempt(job: Job, run: RunDir, job_id: str, state: str = "") -> 
     detail = f"the hub's process was lost, and Slurm job {job_id} ended as {state or 'REQUEUED'}"
     runs.note_unseen_end(run, endings.explain(job_id, record, log, state), detail)
     verdict = runs.settle_attempt(run)
-    decision = restarts.Decision(False) if state else restarts.decide_for(job, run, verdict)
+    decision = (
+        restarts.Decision(False) if state else restarts.decide_for(Job.load(run, with_secrets=False), run, verdict)
+    )
     if decision.again:
         with runs.editing(run) as edited:
             edited.state, edited.owner = "pending", None
@@ -59,9 +59,9 @@ def with_state(run: RunDir, job_id: str, state: queue.JobState) -> None:
     if record.finished or record.job_id != job_id:
         return
     if record.state == "running" and state.phase == "ended":
-        settle_lost_attempt(Job.load(run, with_secrets=False), run, job_id, state.state)
+        settle_lost_attempt(run, job_id, state.state)
     elif record.state == "running" and state.restarts > record.requeues:
-        decision = settle_lost_attempt(Job.load(run, with_secrets=False), run, job_id)
+        decision = settle_lost_attempt(run, job_id)
         if decision.again:
             exclude(job_id, decision.avoid)
         else:

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from pathlib import Path
 
 from launchers import runs
 from launchers.config import hosts
@@ -60,8 +61,9 @@ class Poller:
         self._interval_s = 0.5
         self._complained = False
 
-    def hurry(self) -> None:
-        self._due, self._interval_s = 0.0, 0.3
+    def hurry(self, within_s: float = 0.3) -> None:
+        self._interval_s = min(self._interval_s, within_s)
+        self._due = min(self._due, time.monotonic() + within_s)
 
     def states(self, job_ids: list[str]) -> dict[str, queue.JobState]:
         """Empty until the next query is due, and while Slurm does not answer."""
@@ -78,10 +80,15 @@ class Poller:
         return found
 
 
+def handles_for(path: Path, job_ids: str) -> str:
+    where = shlex.quote(shown(path))
+    return f"See how it goes: rankwise status {where}\n  Cancel it: rankwise cancel {where}  (or: scancel {job_ids})"
+
+
 def follow(job: Job, run: RunDir) -> None:
-    record, where = runs.read(run), shlex.quote(shown(run.path))
+    record = runs.read(run)
     assert record.job_id
-    handles = f"Follow it: rankwise logs --follow {where}\n  Cancel it: rankwise cancel {where}  (or: scancel {record.job_id})"
+    handles = handles_for(run.path, record.job_id)
     if not job.run.wait:
         say(handles)
         return

@@ -15,6 +15,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def columns(rows: list[list[str]]) -> str:
+    plain = [[_CONTROLS.sub(" ", cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in plain)
+
+
 def culprits(verdict: Verdict) -> str:
     """Such as " on rank 3 (n2)"."""
     hosts = name_hosts(verdict.hosts) if verdict.hosts else ""

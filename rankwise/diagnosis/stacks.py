@@ -10,7 +10,7 @@ from rankwise.diagnosis.wording import name_hosts, name_ranks
 from rankwise.results.frame import Frame
 
 NATIVE_FRAMES = 8
-_OURS = ("/rankwise/supervisor/", "<string>")
+_OURS = ("/rankwise/supervisor/", "<frozen runpy>")
 
 
 @dataclass

@@ -46,6 +46,10 @@ class RankDir:
         return self.path / "timing.json"
 
     @property
+    def data_shapes(self) -> Path:
+        return self.path / "data.json"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 
@@ -89,9 +93,13 @@ class RunDir:
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.code = self.path / "code.tar"
+        self.unpacked_code = self.path / "code"
+        self.console = self.path / "console.log"
         self.scheduler = self.path / "slurm"
         self.ticket = self.path / ".ticket"
         self.lock = self.path / ".lock"
+        self.reserve = self.path / ".reserve"
+        self.submitting = self.path / ".submitting"
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self.path, number)
@@ -109,12 +117,17 @@ class SweepDir:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
         self.record = self.path / "sweep.json"
+        self.lock = self.path / ".lock"
+        self.scheduler = self.path / "slurm"
         self.table = self.path / "results.csv"
         self.verdict = self.path / "verdict.json"
         self.report = self.path / "report.html"
 
     def trial(self, name: str) -> RunDir:
         return RunDir(self.path / name)
+
+    def submission(self, token: str) -> Path:
+        return self.scheduler / f"array-{token}.json"
 
     def entries(self) -> list[Path]:
         return [self.record, self.table]

@@ -29,10 +29,14 @@ class RunRecord:
     launcher: str = ""
     world_size: int = 0
     attempts: int = 0
+    submission: str | None = None
+    """For a trial on Slurm, the one job array that may run it."""
     first_attempt: int = 1
     """The attempt from which restarts are counted: `rankwise resume` begins a new count."""
     requeues: int = 0
     """The scheduler's count when the last attempt began. If it has grown since, that attempt is over."""
+    cancelled: bool = False
+    """`rankwise cancel` has asked for it to end: no further attempt may start."""
     created: float = 0
     ended: float | None = None
     owner: "Owner | None" = None
@@ -50,6 +54,8 @@ class Owner:
 
     host: str
     pid: int
+    since: float = 0
+    """A process that started later than this is another, with the same pid."""
 
 
 Reason = Literal["failure", "hang", "lost", "start_timeout", "staging", "signal", "launcher"]

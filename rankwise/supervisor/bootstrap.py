@@ -58,21 +58,20 @@ def _run(order: dict[str, Any]) -> None:
     os.chdir(order["cwd"])
     if order["core"]:
         resource.setrlimit(resource.RLIMIT_CORE, (resource.getrlimit(resource.RLIMIT_CORE)[1],) * 2)
-    command = order["command"]
+    command, link.config = order["command"], order["config"]
     sys.path[:0] = order["path"]
     if order["function"]:
         sys.argv = [order["function"]]
-        _call(order["function"], order["config"])
+        _call(order["function"])
     elif command[:1] == ["-m"]:
         sys.argv = command[1:]
         _run_as_main(command[1], alter_argv=True)
-    elif command and os.path.isfile(command[0]):
-        sys.argv = command
-        _run_script(command[0])
     elif command:
         sys.argv = command
-        os.stat(command[0])
-        _run_as_main("__main__", alter_argv=False)
+        if os.path.isdir(command[0]):
+            _run_as_main("__main__", alter_argv=False)
+        else:
+            _run_script(command[0])
 
 
 def _fresh_main() -> dict[str, Any]:
@@ -92,23 +91,11 @@ def _run_script(script: str) -> None:
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), namespace)
 
 
-def _call(target: str, config: dict[str, Any]) -> None:
-    from omegaconf import OmegaConf
-
-    from rankwise.results.files import write_atomically
-    from rankwise.schema import literal
-    from rankwise.secrets import Secrets, map_text
+def _call(target: str) -> None:
+    from rankwise.supervisor.calling import call
 
     module, _, name = target.partition(":")
-    function = getattr(importlib.import_module(module), name)
-    # The config is resolved already: what still looks like an interpolation is the user's text.
-    settings = OmegaConf.create(map_text(config, literal))
-    OmegaConf.set_struct(settings, True)
-    result = getattr(function, "in_rank", function)(settings)
-    if result is not None and os.environ["RANK"] == "0" and (evidence := link.rank_dir()):
-        text = json.dumps(result, default=lambda value: value.tolist() if hasattr(value, "tolist") else repr(value))
-        plain = json.loads(text, parse_constant=str)
-        write_atomically(evidence.result, json.dumps(map_text(plain, Secrets(os.environ, config).scrub)).encode())
+    call(getattr(importlib.import_module(module), name), link.config or {})
 
 
 def _report_exit(leaving: SystemExit) -> None:
@@ -124,3 +111,7 @@ def _without_our_frames(error: BaseException) -> BaseException:
     while trace and trace.tb_next and trace.tb_frame.f_code.co_filename == __file__:
         trace = trace.tb_next
     return error.with_traceback(trace)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -12,8 +12,6 @@ from typing import Any
 
 from rankwise.supervisor.output import OutputPump
 
-_BOOTSTRAP = "from rankwise.supervisor.bootstrap import main; main({}, {}, {})"
-
 
 class RankProcess:
     def __init__(self, environment: Mapping[str, str], *, stdin: bool) -> None:
@@ -24,7 +22,7 @@ class RankProcess:
         for descriptor in theirs:
             os.set_inheritable(descriptor, True)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-c", _BOOTSTRAP.format(*theirs, os.getpid())],
+            [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.bootstrap", *map(str, (*theirs, os.getpid()))],
             env={**environment, "PYTHONUNBUFFERED": "1"},
             stdin=None if stdin else subprocess.DEVNULL,
             stdout=their_output,

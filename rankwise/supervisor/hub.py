@@ -130,7 +130,7 @@ class Hub:
         if self._stager and self._stager.error and not self.record.staging_error:
             self.referee.note_staging_error(self._stager.error)
         self._data = {m.status.host: m.status.data for m in members.values() if m.status.data is not None}
-        if len(self._data) == self._seats[0].nodes or not self._job.staging.datasets:
+        if len(self._data) == self._seats[0].nodes:
             self.referee.start()
             self.record.staging = False
             self.say("started", None)

@@ -16,6 +16,8 @@ channel: socket.socket | None = None
 """The bootstrap's end of the socket pair."""
 step: int | None = None
 """The last step that the program finished. Once it is set, only a change in it counts as progress."""
+config: dict[str, Any] | None = None
+"""The job's resolved config."""
 _sending = threading.Lock()
 
 
@@ -58,15 +60,20 @@ def _hub() -> "HubClient":
     return HubClient(Ticket.decode(os.environ["RANKWISE_HUB"]))
 
 
-def _post(tag: str, index: int | None, value: Any) -> Any:
+def _post(tag: str, index: int | None, value: Any, size: int = 1) -> list[Any]:
     with contextlib.closing(_hub()) as hub:
-        return hub.call("post", tag=tag, size=1, index=index, value=value)[0][0]
+        return list(hub.call("post", tag=tag, size=size, index=index, value=value)[0])
+
+
+def all_gather(name: str, value: Any) -> list[Any]:
+    """Every rank's value, without a process group. Each name serves once."""
+    return _post(f"gather {name}", int(os.environ["RANK"]), value, int(os.environ["WORLD_SIZE"]))
 
 
 def claim(name: str) -> bool:
     """True for exactly one caller in the job."""
     me = os.urandom(8).hex()
-    return bool(_post(f"claim {name}", 0, me) == me)
+    return bool(_post(f"claim {name}", 0, me)[0] == me)
 
 
 def publish(name: str, value: Any) -> None:
@@ -75,4 +82,4 @@ def publish(name: str, value: Any) -> None:
 
 def wait_for(name: str) -> Any:
     """The value that some rank publishes under `name`."""
-    return _post(f"value {name}", None, None)
+    return _post(f"value {name}", None, None)[0]

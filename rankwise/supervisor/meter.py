@@ -17,6 +17,7 @@ class Meter:
         self._pid = pid
         self._samples = samples
         self._family: list[psutil.Process] = []
+        self._chatty: list[Path] = []
         self._io: dict[int, int] = {}
         self._started = time.monotonic()
         self._next_refresh = self._next_sample = 0.0
@@ -28,20 +29,23 @@ class Meter:
             self._family = [rank, *rank.children(recursive=True)]
         return self._family
 
-    def measure(self) -> int:
-        """Note the memory in use, and return the bytes read and written since the last call."""
+    def measure(self) -> bool:
+        """Note the memory in use, and return whether anything was read or written since the last call."""
         now, memory, io = time.monotonic(), 0, {}
         if now >= self._next_refresh:  # Finding children means reading all of /proc.
             self.family()
+            self._chatty = _chatty_threads(self._pid)
             self._next_refresh = now + FAMILY_REFRESH_S
+        chatter_before = sum(map(_transferred, self._chatty))
         for process in self._family:
-            with contextlib.suppress(psutil.Error, AttributeError):  # macOS has no I/O counters.
+            with contextlib.suppress(psutil.Error):
                 usage = process.memory_info()
                 memory += usage.rss - (0 if process.pid == self._pid else getattr(usage, "shared", 0))
-                counters = process.io_counters()
-                io[process.pid] = counters.read_chars + counters.write_chars + counters.read_bytes
-        moved = sum(max(0, total - self._io.get(pid, 0)) for pid, total in io.items())
-        self._io = io
+                io[process.pid] = _transferred(Path(f"/proc/{process.pid}"))
+        # The counters cannot be read at one instant, so compare the least it can be now with the most it was.
+        least = {**io, self._pid: io.get(self._pid, 0) - sum(map(_transferred, self._chatty))}
+        moved = any(total > self._io.get(pid, 0) for pid, total in least.items())
+        self._io = {**io, self._pid: io.get(self._pid, 0) - chatter_before}
         self.memory_bytes = memory or self.memory_bytes
         if memory and now >= self._next_sample:
             # Samples thin out as the job ages: a month takes about 600.
@@ -49,3 +53,22 @@ class Meter:
             with contextlib.suppress(OSError):
                 append_line(self._samples, {"time": round(time.time(), 2), "bytes": memory})
         return moved
+
+
+def _transferred(task: Path) -> int:
+    """Bytes through read() and write(), and from disk into a mapped file. 0 where the system does not say."""
+    try:
+        counters = dict(line.split(": ") for line in (task / "io").read_text().splitlines())
+    except OSError:
+        return 0
+    return int(counters["rchar"]) + int(counters["wchar"]) + int(counters["read_bytes"])
+
+
+def _chatty_threads(pid: int) -> list[Path]:
+    """Ranks poll torch's store even in a hang, and Linux counts its answers as I/O."""
+    found = []
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text().startswith(("pt_tcpstore", "pt_nccl", "NCCL")):
+                found.append(task)
+    return found

@@ -52,7 +52,8 @@ def interface_variables(address: str, nodes: int, interface: str | None) -> dict
     with contextlib.suppress(OSError):
         if not socket.gethostbyname(socket.gethostname()).startswith("127."):
             return {}
-    return {"GLOO_SOCKET_IFNAME": name for name, addresses in interfaces().items() if address in addresses}
+    name = next((name for name, addresses in interfaces().items() if address in addresses), None)
+    return {"GLOO_SOCKET_IFNAME": name} if name else {}
 
 
 def reserve_port() -> tuple[int, socket.socket]:

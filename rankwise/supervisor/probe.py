@@ -25,7 +25,7 @@ def node() -> dict[str, Any]:
         "python": platform.python_version(),
         "executable": sys.executable,
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",
-        "packages": _versions(),
+        "packages": installed_versions(),
         "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "memory_bytes": psutil.virtual_memory().total,
         "memory_limit_bytes": cgroup.MemoryGroup().limit_bytes(),
@@ -36,7 +36,7 @@ def node() -> dict[str, Any]:
     }
 
 
-def _versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     """Of everything installed. The folders' names say it, and reading their metadata would take far longer."""
     versions: dict[str, str] = {}
     for folder in sys.path:

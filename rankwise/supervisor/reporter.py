@@ -109,8 +109,8 @@ class Reporter(threading.Thread):
                         link.send("dump", collectives=_flight_recorder(), handling=_handling())
                         continue
                 return
-            if (progress := (link.step, *_collectives())) != last:
-                link.send("progress", step=progress[0], collectives=progress[1], nccl=progress[2])
+            if (progress := (link.step, _collectives())) != last:
+                link.send("progress", step=progress[0], collectives=progress[1])
                 last = progress
 
 
@@ -124,14 +124,14 @@ def _handling() -> dict[str, Any] | None:
 # torch offers what follows only privately. If a release changes it, we lose the detail and nothing else.
 
 
-def _collectives() -> tuple[int, bool]:
-    """How many collectives this rank has begun, and whether it uses NCCL."""
-    count, nccl = 0, False
+def _collectives() -> int:
+    """How many collectives this rank has begun."""
+    count = 0
     with contextlib.suppress(Exception):
-        for group, (backend, _) in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map.items()):
-            nccl |= "nccl" in backend
-            count += group._get_sequence_number_for_group()
-    return count, nccl
+        for group in list(sys.modules["torch.distributed.distributed_c10d"]._world.pg_map):
+            with contextlib.suppress(Exception):
+                count += group._get_sequence_number_for_group()
+    return count
 
 
 def _flight_recorder() -> list[dict[str, Any]]:

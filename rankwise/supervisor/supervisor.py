@@ -12,9 +12,9 @@ from pathlib import Path
 
 from rankwise import schema
 from rankwise.results.files import write_json
-from rankwise.results.records import ExitRecord
+from rankwise.results.records import ExitRecord, StagingFailure
 from rankwise.secrets import PREFIX, map_text
-from rankwise.supervisor import linux, network, processes
+from rankwise.supervisor import linux, network, processes, program
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.protocol import HEARTBEAT_S, Seat, Status, Ticket, Welcome
@@ -28,8 +28,6 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 HUB_PATIENCE_S = 15
 """How long a supervisor whose rank has ended waits for a hub that does not answer."""
 ORPHAN_GRACE_S = 2
-NCCL_CHATTER_BYTES = 1024
-"""Per rank and heartbeat. NCCL's monitors poll rank 0's store even in a hang, and Linux counts that as I/O."""
 
 
 class Supervisor:
@@ -49,7 +47,7 @@ class Supervisor:
         self._job, self._attempt = welcome.job, welcome.attempt
         for name, value in welcome.environment.items():
             os.environ.setdefault(name, value)
-        self._secrets = self._job.secrets()
+        self._secrets = self._job.secrets(hub_key=ticket.key)
         self._place = Workplace(welcome, rank, host, hub.ticket)
         self._rank = waiting
         self._record = ExitRecord(rank=rank, host=host, stopped=True)
@@ -100,8 +98,7 @@ class Supervisor:
                 self._place.mirror.folders.append(self._place.node.path)
             self._survey = threading.Thread(target=self._survey_node, name="survey", daemon=True)
             self._survey.start()
-            if self._job.staging.datasets:
-                self._stage(Task(self._job.staging, self._ticket, seat.stager, seat.stagers, seat.address))
+            self._stage(Task(self._job.staging, self._ticket, seat.stager, seat.stagers, seat.address))
         self._wait_until(lambda: self._hub.orders.start is not None or self._called_off())
         return not self._called_off()
 
@@ -114,6 +111,15 @@ class Supervisor:
 
     def _stage(self, task: Task) -> None:
         self._hub.update(phase="staging")
+        try:
+            code = program.provide_code(self._job, self._place, self._ticket)
+        except Exception as error:  # A full disk, a lost hub, a damaged archive: any of them ends the attempt.
+            problem = f"the job's code could not be unpacked: {error}"
+            self._hub.update(staging_error=StagingFailure(problem, [self._record.host]))
+            return
+        if not self._job.staging.datasets:
+            self._hub.update(data=code)
+            return
         # Kept for the life of the job, as it holds the locks that save the data from eviction.
         self._stager = stager = Stager(task, {**os.environ, **self._job.run.env}, self._bell.ring)
         while not stager.finished:
@@ -127,7 +133,7 @@ class Supervisor:
         with contextlib.suppress(OSError):
             record = {"error": stager.error.message} if stager.error else stager.record
             write_json(self._place.node.staging, map_text(record, self._secrets.scrub))
-        data = None if stager.error else stager.variables
+        data = None if stager.error else {**code, **stager.variables}
         self._hub.update(staging=None, staging_error=stager.error, data=data, warnings=stager.warnings)
 
     def _variables(self, seat: Seat) -> dict[str, str]:
@@ -147,6 +153,7 @@ class Supervisor:
             **(self._hub.orders.start or {}),
             "RANKWISE_RUN_DIR": str(self._place.run.path),
             "RANKWISE_RUN_DIR_SHARED": str(int(self._place.shared)),
+            "RANKWISE_HOST": self._record.host,
             "RANKWISE_ATTEMPT": str(self._attempt),
             "RANKWISE_WARNING_SIGNAL": job.run.warning_signal,
             "RANKWISE_HUB": self._ticket.encode(),
@@ -158,21 +165,11 @@ class Supervisor:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
         self._rank = rank = self._rank or RankProcess({**inherited, **variables}, stdin=self._record.rank == 0)
         rank.output.write_to(self._place.evidence, self._secrets)
-        self._cwd = job.cwd if os.path.isdir(job.cwd) else str(self._place.scratch)
-        if self._cwd != job.cwd:
-            self._warn(f"{job.cwd} does not exist here, so ranks start in a temporary directory")
-        is_script = bool(job.command) and job.command[0] != "-m"
-        script = os.path.realpath(os.path.join(job.cwd, job.command[0])) if is_script else ""
-        first = (os.path.dirname(script) if os.path.isfile(script) else script) or self._cwd
-        rank.order(
-            variables=variables,
-            cwd=self._cwd,
-            path=[first],
-            command=job.command,
-            function=job.function,
-            config=job.config if job.function else None,
-            core=job.debug.core,
-        )
+        found = program.locate(job, variables.get(program.CODE_VARIABLE), self._place.scratch)
+        self._cwd = found.cwd
+        if found.cwd != job.cwd and seat.stager is not None:
+            self._warn(f"{job.cwd} does not exist here, so ranks start in {found.cwd}")
+        rank.order(**vars(found), variables=variables, function=job.function, config=job.config, core=job.debug.core)
         self._record.pid = rank.pid
         self._hub.update(phase="running")
         return rank
@@ -207,9 +204,8 @@ class Supervisor:
                     rank.send_signal(signal.SIGKILL, group=True)
             if now >= next_beat:
                 next_beat = now + HEARTBEAT_S / 2
-                noise = NCCL_CHATTER_BYTES * self._job.world_size if witness.uses_nccl else 0
                 moved, before, seen = witness.meter.measure(), seen, (rank.output.total, witness.collectives)
-                status.activity += moved > noise or seen != before
+                status.activity += moved or seen != before
                 status.step, status.returned = witness.step, self._record.returned
                 self._report_lost_evidence(rank)
             self._sleep(0.05 if witness.stopping else HEARTBEAT_S / 4, *rank.open_pipes)

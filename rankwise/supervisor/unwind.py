@@ -1,5 +1,6 @@
 """Reads a process's Python and native stacks from outside, with pystack. It needs no help from the process."""
 
+import itertools
 import os
 import sys
 from typing import Any
@@ -49,4 +50,8 @@ def _innermost_native(thread: Any) -> tuple[list[Frame], bool]:
         last_raise = next(index for index, symbol in enumerate(symbols) if "raise" in symbol)
         handler = [index for index, symbol in enumerate(symbols[: last_raise + 4]) if symbol in _SIGNAL_HANDLING]
         found = found[max(handler, default=last_raise) + 1 :]
-    return [Frame(os.path.basename(frame.library), 0, frame.symbol[:200], native=True) for frame in found], crashed
+    # Inlined calls, and nameless frames that follow one another in one library, would crowd out the telling ones.
+    frames = [
+        Frame(os.path.basename(f.library), 0, f.symbol[:200], native=True) for f in found if "(inlined)" not in f.symbol
+    ]
+    return [frame for frame, _ in itertools.groupby(frames)], crashed

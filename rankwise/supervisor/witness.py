@@ -42,7 +42,6 @@ class Witness:
         self.record = record
         self.step: int | None = None
         self.collectives = 0
-        self.uses_nccl = False
         self.listening = False
         self.failed = False
         self.stopping = False
@@ -68,7 +67,7 @@ class Witness:
         for event in map_text(self._rank.events(), self._secrets.scrub):
             match event.pop("event"):
                 case "progress":
-                    self.step, self.collectives, self.uses_nccl = event["step"], event["collectives"], event["nccl"]
+                    self.step, self.collectives = event["step"], event["collectives"]
                 case "error":
                     if (collectives := event.pop("collectives", None)) and not self.stopping:
                         self._inside_view = {"collectives": collectives}

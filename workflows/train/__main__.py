@@ -2,7 +2,6 @@
 
 from launchers.config.workflow import Workflow
 from launchers.entry import main
-from workflows.train.config import validate
 
 WORKFLOW = Workflow(
     name="train",
@@ -10,7 +9,7 @@ WORKFLOW = Workflow(
     about="Train a model: by default, a small transformer on Python's own sources. Try train.steps and optim.lr.",
     config_name="train",
     function="workflows.train.loop:train",
-    validate=validate,
+    validate="workflows.train.config:validate",
 )
 
 if __name__ == "__main__":

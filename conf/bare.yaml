@@ -1,0 +1,2 @@
+# For a workflow that needs nothing but the keys that all have.
+{}

@@ -1,2 +1,0 @@
-# workflows.stage needs nothing but the keys that every workflow has.
-{}

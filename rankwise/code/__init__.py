@@ -1,0 +1,1 @@
+"""The user's code, frozen at submission and thawed on the nodes."""

@@ -1,0 +1,74 @@
+"""Gives a node the code as it was at submission."""
+
+import contextlib
+import os
+import shutil
+import tarfile
+import tempfile
+from pathlib import Path
+
+
+def is_unchanged(archive: Path, root: Path) -> bool:
+    """Whether this node has the project just as it was frozen. It then runs in place, with its usual `__file__`."""
+    with tarfile.open(archive) as tar:
+        return all(_matches(tar, member, root / member.name) for member in tar)
+
+
+def _matches(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> bool:
+    try:
+        if member.issym():
+            return os.readlink(path) == member.linkname
+        found = path.stat()
+        if found.st_size != member.size:
+            return False
+        frozen = tar.extractfile(member)
+        return frozen is not None and frozen.read() == path.read_bytes()
+    except OSError:
+        return False
+
+
+def unpack(archive: Path, root: Path, folder: Path) -> None:
+    """Unpack into `folder`, unless another node has. What was left out, such as ignored data, is linked to."""
+    if folder.exists():
+        return
+    scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}-"))
+    try:
+        with tarfile.open(archive) as tar:
+            members = [m for m in tar if not (m.name.startswith("/") or ".." in Path(m.name).parts)]
+            # Links come last, so that nothing is written through one.
+            for member in sorted(members, key=tarfile.TarInfo.issym):
+                _extract(tar, member, scratch)
+        for made in [scratch, *(path for path in scratch.rglob("*") if path.is_dir() and not path.is_symlink())]:
+            _link_the_rest(root / made.relative_to(scratch), made, folder)
+        scratch.chmod(folder.parent.stat().st_mode & 0o777)
+        with contextlib.suppress(OSError):
+            scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _extract(tar: tarfile.TarFile, member: tarfile.TarInfo, scratch: Path) -> None:
+    target = scratch / member.name
+    if not target.parent.resolve().is_relative_to(scratch.resolve()):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if member.issym():
+        target.symlink_to(member.linkname)
+    elif member.isfile() and (content := tar.extractfile(member)):
+        target.write_bytes(content.read())
+        target.chmod(member.mode & 0o755)
+
+
+def _link_the_rest(original: Path, made: Path, folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for entry in original.iterdir():
+            wanted = entry.name not in ("__pycache__", ".git") and not folder.is_relative_to(entry)
+            if wanted and not os.path.lexists(made / entry.name):
+                (made / entry.name).symlink_to(entry)
+
+
+def moved(path: str, root: str, folder: str) -> str:
+    """Where a path of the project is in the unpacked copy."""
+    inside = os.path.relpath(path, root)
+    copy = os.path.normpath(os.path.join(folder, inside))
+    return copy if not inside.startswith("..") and os.path.exists(copy) and not os.path.islink(copy) else path

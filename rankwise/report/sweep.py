@@ -1,0 +1,52 @@
+"""A sweep's standings: as text, as results.csv, and as report.html with the trials' curves overlaid."""
+
+import csv
+import io
+import re
+
+from rankwise.diagnosis.render import columns
+from rankwise.diagnosis.sweeps import Standings
+from rankwise.report import charts
+from rankwise.report.page import write_page
+from rankwise.results.files import read_lines, write_atomically
+from rankwise.results.layout import SweepDir
+from rankwise.results.verdict import Verdict
+
+MOST_ROWS_SHOWN = 30
+MOST_CURVES = 16
+
+
+def table(standings: Standings, digits: int = 5) -> list[list[str]]:
+    """The header, then a row for each trial."""
+    metric = [standings.metric] if standings.metric else []
+    rows = [["trial", *standings.rows[0].trial.settings, *metric, "state", "kind"]]
+    for row in standings.rows:
+        value = [f"{row.last[name]:.{digits}g}" if name in row.last else "" for name in metric]
+        kind = row.verdict.kind if row.verdict and row.verdict.kind != "none" else ""
+        rows.append([row.trial.dir, *row.trial.settings.values(), *value, row.state, kind])
+    return rows
+
+
+def as_text(standings: Standings) -> str:
+    rows, hidden = table(standings), len(standings.rows) - MOST_ROWS_SHOWN
+    return columns(rows[: MOST_ROWS_SHOWN + 1]) + f"\nand {hidden} more, in results.csv" * (hidden > 0)
+
+
+def _not_a_formula(cell: str) -> str:
+    """A spreadsheet would run a cell that begins with one of these."""
+    is_number = re.fullmatch(r"[-+]?[0-9.]+(e[-+]?[0-9]+)?", cell)
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
+
+
+def write(sweep: SweepDir, standings: Standings, verdict: Verdict) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([map(_not_a_formula, row) for row in table(standings, digits=12)])
+    write_atomically(sweep.table, text.getvalue().encode(errors="replace"))
+    best = [row.trial for row in standings.rows[:MOST_CURVES]]
+    histories = {f"{trial.dir}: {trial.label}": list(read_lines(sweep.trial(trial.dir).metrics)) for trial in best}
+    drawn = [
+        charts.chart(name, "step", {label: charts.points_of(rows, "step", name) for label, rows in histories.items()})
+        for name in dict.fromkeys(["loss", standings.metric or "loss"])
+    ]
+    curves = [chart for chart in drawn if chart]
+    write_page(sweep.report, "sweep.html", name=sweep.path.name, verdict=verdict, table=table(standings), charts=curves)

@@ -1,0 +1,38 @@
+"""sweep.json"""
+
+from dataclasses import dataclass, field
+
+from rankwise.errors import Refused
+from rankwise.results.files import FORMAT, read_record
+from rankwise.results.layout import SweepDir
+
+
+@dataclass
+class Trial:
+    dir: str
+    overrides: list[str]
+    settings: dict[str, str] = field(default_factory=dict)
+    """The overrides that differ between trials."""
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+
+
+@dataclass(kw_only=True)
+class SweepRecord:
+    format: int = FORMAT
+    trials: list[Trial]
+    name: str = ""
+    launcher: str = "local"
+    created: float = 0
+    max_parallel: int = 64
+    metric: str | None = None
+    goal: str | None = None
+
+
+def read_sweep(sweep: SweepDir) -> SweepRecord:
+    record = read_record(sweep.record, SweepRecord)
+    if record is None or not all(trial.dir.isdecimal() for trial in record.trials):
+        raise Refused(f"{sweep.record} is damaged. Each trial's directory is still a run of its own.")
+    return record

@@ -1,0 +1,128 @@
+"""The `rankwise` command, the preflight, and code snapshots."""
+
+import gzip
+import json
+import shutil
+import tarfile
+
+import pytest
+from harness import MPI, SLURM, TINY, Machine, Run, wait_until_busy
+
+
+def test_a_live_job_can_be_looked_at_and_cancelled(login):
+    started = login.start("run", *SLURM, "--", TINY, "wait")
+    wait_until_busy(started.run)
+    stacks = login.rankwise("stacks", "latest").stdout
+    assert "in keep_busy" in stacks and "[native]" in stacks
+    assert json.loads(login.rankwise("status", "--json").stdout)[0]["scheduler"]["state"] == "RUNNING"
+    assert "RUNNING" in login.rankwise("diagnose", started.run.dir).stdout
+    assert login.rankwise("resume", "latest").returncode == 2
+    assert login.rankwise("cancel", started.run.record["job_id"]).returncode == 0
+    assert started.finish().record["state"] == "cancelled"
+    assert "has no ranks running" in login.rankwise("stacks", "latest").stderr
+
+
+def test_logs_status_and_resume_after_a_failure(local):
+    script = local.script("""
+        import os, sys, time
+        rank = int(os.environ["RANK"])
+        while rank and not os.path.exists("first"):
+            time.sleep(0.1)
+        time.sleep(0.3 * (1 + rank))
+        print("said by", rank)
+        open("first", "w")
+        sys.exit(3 if rank and not os.path.exists("mended") else 0)
+    """)
+    run = local.run("run", "--", script)
+    assert local.rankwise("logs").stdout == "said by 1\n"
+    assert local.rankwise("logs", run.dir, "--rank", "0").stdout == "said by 0\n"
+    assert local.rankwise("logs", "--all").stdout == "[0] said by 0\n[1] said by 1\n"
+    assert "ranks 0 to 1" in local.rankwise("logs", "-r", "2").stderr
+    assert "exit_code on rank 1" in local.rankwise("status").stdout
+    assert json.loads(local.rankwise("diagnose", "--json", run.dir).stdout) == run.verdict
+
+    (local.folder / "mended").touch()
+    assert local.rankwise("resume", run.dir, "cluster.ranks_per_node=3").returncode == 0
+    assert (run.record["state"], run.log(2, attempt=2)) == ("succeeded", "said by 2\n")
+    assert run.json("attempts/1/verdict.json")["kind"] == "exit_code"
+
+
+def test_diagnose_reads_other_peoples_logs(local):
+    log = "[rank5]: Traceback (most recent call last):\n[rank5]: ValueError: no\n"
+    (local.folder / "job.out.gz").write_bytes(gzip.compress(log.encode()))
+    for done in (local.rankwise("diagnose", "--json", "job.out.gz"), local.rankwise("diagnose", "--json", input=log)):
+        assert (done.returncode, json.loads(done.stdout)["ranks"]) == (0, [5])
+    missing = local.rankwise("diagnose", "absent.out")
+    assert missing.returncode == 2 and "absent.out" in missing.stderr
+
+
+@pytest.fixture
+def project(local):
+    local.script(
+        "import helper, pathlib\nprint(helper.WORD, (pathlib.Path(__file__).parent / 'big.bin').read_text())", "main.py"
+    )
+    local.script("WORD = 'committed'", "helper.py")
+    local.script("big.bin\nconsole-*\n", ".gitignore")
+    local.script("ignored", "big.bin")
+    local.command("git", "init", "-q")
+    local.command("git", "add", ".")
+    local.script("WORD = 'uncommitted'", "helper.py")
+    return local
+
+
+def test_a_rerun_has_the_code_as_it_was(project):
+    project.script("KEY=1", ".env")
+    project.run("run", "--", "main.py")
+    first = project.run("run", "--", "main.py")
+    with tarfile.open(first.dir / "code.tar") as code:
+        assert sorted(code.getnames()) == [".gitignore", "helper.py", "main.py"]
+    project.script("WORD = 'edited'", "helper.py")
+    assert project.rankwise("rerun", first.dir, "run.dir=again", "cluster.ranks_per_node=1").returncode == 0
+    assert Run(project.folder / "again").log(0) == "uncommitted ignored\n"
+
+
+def test_too_much_code_names_the_large_file(project):
+    (project.folder / "weights.pt").write_bytes(bytes(2_000_000))
+    run = project.run("run", "run.max_code_mb=1", "--", "main.py")
+    assert run.status == 2 and "2.0 MB  weights.pt" in run.output and not run.dir.exists()
+
+
+def test_a_bundle_reports_all_that_is_missing_and_reruns_without_its_project(local, tmp_path_factory):
+    script = local.script("import helper", "job/main.py")
+    local.script("raise KeyError('the bug')", "job/helper.py")
+    paths = [tmp_path_factory.mktemp("data") for _ in range(2)]
+    run = local.run(
+        "run",
+        f"data.source={paths[0]}",
+        f"+args.vocab={paths[1]}",
+        f"stage.cache_dir={tmp_path_factory.mktemp('cache')}",
+        "--",
+        script,
+    )
+    node = next(run.dir.glob("attempts/1/nodes/*/node.json"))
+    node.write_text(node.read_text().replace('"numpy": "', '"numpy": "0.'))
+    colleague = Machine(tmp_path_factory.mktemp("colleague"))
+    local.rankwise("bundle", run.dir, "-o", colleague.folder / "b.tar.gz")
+    for gone in (*paths, script.parent, run.dir):
+        shutil.rmtree(gone)
+
+    assert "KeyError: 'the bug'" in colleague.rankwise("diagnose", "b.tar.gz").stdout
+    refused = colleague.rankwise("rerun", "b.tar.gz")
+    assert refused.returncode == 2 and all(text in refused.stderr for text in (*map(str, paths), "numpy: 0."))
+    done = colleague.rankwise("rerun", "b.tar.gz", "data.source=null", "args.vocab=none")
+    assert done.returncode == 1 and "KeyError: 'the bug'" in done.stdout
+
+
+def test_a_newer_format_gets_a_clear_message(local):
+    (local.folder / "run.json").write_text('{"format": 99, "state": "failed"}')
+    done = local.rankwise("status", ".")
+    assert done.returncode == 2 and "has format 99" in done.stderr
+
+
+def test_the_preflight_names_the_bad_node(login, testbed):
+    (testbed.disk("n1") / "only_here.py").write_text("")
+    words = ("cluster.ranks_per_node=1", "check.imports=[only_here]", f"data.source={testbed.local}/only_here.py")
+    run = login.run("check", *MPI, *words, run_dir=testbed.local / "run", env={"PYTHONPATH": str(testbed.local)})
+    assert Run(testbed.disk("login") / "run").blame == ("import_error", [1], ["n2"])
+    for line in ("FAIL  n2: importing only_here", "Staging will bring it", "eth0 10.77.0.2", "2 ranks: correct"):
+        assert line in run.output

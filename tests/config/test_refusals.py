@@ -1,0 +1,119 @@
+"""Bad input exits 2, names the value and the way out, and leaves nothing behind."""
+
+import sys
+
+import pytest
+import yaml
+from harness import BIN, TINY
+
+from launchers import entry
+from workflows import run as run_workflow
+from workflows.train import __main__ as train_workflow
+
+
+@pytest.fixture
+def call(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["workflow", *map(str, words)])
+        with pytest.raises(SystemExit) as leaving:
+            entry.main(run_workflow.WORKFLOW if "--" in words else train_workflow.WORKFLOW)
+        printed = capsys.readouterr()
+        return leaving.value.code, printed.out + printed.err
+
+    return call
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["optim.lrr=1"], "Did you mean optim.lr"),
+        (["clusterr=slurm"], "Did you mean cluster"),
+        (["+cluster=slrum"], "Did you mean slurm?"),
+        (["+cluster.node=2"], "Did you mean cluster.nodes"),
+        (["strategy=zero"], "ddp, fsdp, fsdp_flat"),
+        (["cluster=slurm", "cluster.nodes=two"], "cluster.nodes must be a whole number, not 'two'"),
+        (["cluster.ranks_per_node=0"], "at least 1"),
+        (["cluster.nodes=2"], "Add cluster=slurm or cluster=mpi"),
+        (["cluster=mpi"], "needs hosts"),
+        (["cluster=mpi", "cluster.hosts=[a,b]", "cluster.nodes=3"], "only 2 hosts"),
+        (["cluster=slurm", "cluster.time_min=12:30"], "hours or minutes"),
+        (["cluster=slurm", "cluster.sbatch.gpus-per-task=1"], "cluster.gpus_per_node"),
+        (["cluster.interface=nope0"], "has no interface nope0"),
+        (["optim.lr=1,2"], "Add -m"),
+        (["-m", "optim.lr=1,oops"], "Trial 1 (optim.lr=oops)"),
+        (["data.source=/no/a", "datasets.b.source=/no/b"], "datasets.b.source: /no/b"),
+        (["data.checksum=md5:00"], "no data.source"),
+        (["run.wait=false"], "needs cluster=slurm"),
+        (["run.dir=/proc/nowhere"], "cannot be written"),
+        (["run.dir=${nope}"], "run.dir has no value"),
+        (["hydra.run.dir=x"], "Use run.dir"),
+        (["--multi"], "Did you mean --multirun"),
+        (["--config-dir", "absent"], "does not exist"),
+        (["--"], "nothing to run"),
+        (["--", TINY.replace("tiny", "tinny")], "tiny.py"),
+        (["--", "-m", "no.such.module"], "There is no module no.such.module"),
+    ],
+)
+def test_refusal(call, tmp_path, words, said):
+    status, output = call(*words)
+    assert status == 2 and said in output
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "cluster", [["cluster=slurm"], ["cluster=mpi", "cluster.hosts=[localhost]"], ["cluster.mpi=true"]]
+)
+def test_a_missing_launcher_is_never_a_local_run(call, monkeypatch, tmp_path, cluster):
+    monkeypatch.setenv("PATH", str(BIN))
+    status, output = call(*cluster, "--", TINY)
+    assert status == 2 and "not on the PATH" in output
+    assert call(*cluster, "run.dry=true", "--", TINY)[0] == 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_folder_with_files_that_a_run_would_overwrite_is_refused(call, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    status, output = call("run.dir=.", "--", TINY)
+    assert status == 2 and "config.yaml" in output and (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def test_text_needs_no_quotes(call):
+    url = "https://host.invalid/a%20b.tar?x=1&y=2,3"
+    words = (f"data.source={url}", "run.dir=007", "cluster.hosts=n[1-4]", "+note=déjà vu", "cluster=mpi")
+    config = yaml.safe_load(call(*words, "--cfg", "job")[1])
+    assert (config["data"]["source"], config["run"]["dir"], config["note"]) == (url, "007", "déjà vu")
+    assert (config["cluster"]["hosts"], config["cluster"]["launcher"]) == ("n[1-4]", "mpi")
+
+
+SITE = """# @package _global_
+cluster:
+  launcher: slurm   # ours
+
+  account: 0123
+  time_min: 12:00:00
+  setup: ['x=${y%/*} ${#z}']
+optim: {lr: 1e-3}
+"""
+
+
+@pytest.mark.parametrize(
+    "saved", [SITE.encode(), SITE.replace("\n", "\r\n").encode("utf-8-sig"), SITE.encode("utf-16")]
+)
+def test_a_sites_file_as_people_save_it_comes_before_ours(call, tmp_path, saved):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster/slurm.yaml").write_bytes(saved)
+    script = call("--config-dir", ".", "+cluster=slurm", "run.dry=true")[1]
+    assert all(line in script for line in ("--account=0123\n", "--time=720\n", "\nx=${y%/*} ${#z}\n"))
+    assert yaml.safe_load(call("-cd", ".", "cluster=slurm", "-c", "job")[1])["optim"]["lr"] == 0.001
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("nodes: [1\n", "line 1"), ("nodes:2\n", "space after a colon"), ("a: 1\na: 2", "duplicate")]
+)
+def test_a_broken_site_file_is_named(call, tmp_path, text, said):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster/ours.yaml").write_text(text)
+    status, output = call("--config-dir", ".", "cluster=ours")
+    assert status == 2 and "ours.yaml" in output and said in output

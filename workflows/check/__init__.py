@@ -1,0 +1,1 @@
+"""Preflight: one short job that says whether each node is fit to train."""

@@ -1,0 +1,93 @@
+"""The preflight, in each rank. Facts travel through the hub, as the process group is one of the things on trial."""
+
+import dataclasses
+import datetime
+import os
+import time
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf
+
+from launchers.config.planning import staging_plan
+from rankwise import schema
+from rankwise.errors import Diagnosed
+from rankwise.staging.plan import scheme
+from rankwise.supervisor import link
+from workflows.check import facts as node_facts
+from workflows.check import findings
+from workflows.check.facts import Facts
+from workflows.check.settings import Check
+
+ROUNDS = 3
+
+
+def check(settings: DictConfig) -> dict[str, Any]:
+    config = cast(dict[str, Any], OmegaConf.to_container(settings, resolve=True))
+    wanted, plan = schema.load(Check, config["check"]), staging_plan(config, Path.cwd())
+    sources = [dataset.source for dataset in plan.datasets.values() if scheme(dataset.source) is None]
+    mine = node_facts.gather(wanted.imports, [*sources, *wanted.paths], plan.settings.cache_dir)
+    _compare_with_rank_0(mine, [os.path.dirname(config["run"]["dir"]), os.getcwd(), os.path.expanduser("~"), "/tmp"])
+    ranks = [Facts(**facts) for facts in link.all_gather("facts", dataclasses.asdict(mine))]
+    problems = findings.problems(ranks, sources, wanted.max_skew_s)
+    if mine.rank == 0:
+        print(findings.table(ranks), end="\n\n")
+        for problem in problems:
+            print(f"{'FAIL' if problem.kind else 'warning'}  {problem}")
+    fatal, result = [problem for problem in problems if problem.kind], {}
+    if not any("torch" in facts.failed_imports for facts in ranks) and not {"network", "gpu_binding"} & {
+        p.kind for p in fatal
+    }:
+        result = _all_reduce(wanted.megabytes, on_gpus=all(facts.device for facts in ranks))
+    link.all_gather("printed", None)
+    own = [problem for problem in fatal if problem.host == mine.host]
+    if own and own[0].kind:
+        raise Diagnosed(own[0].kind, str(own[0]), [str(problem) for problem in fatal])
+    return {**result, "warnings": [str(problem) for problem in problems]}
+
+
+def _compare_with_rank_0(mine: Facts, folders: list[str]) -> None:
+    marks = (
+        node_facts.leave_marks(list(dict.fromkeys(folders)), os.environ["TORCHELASTIC_RUN_ID"]) if not mine.rank else []
+    )
+    try:
+        for mark in link.all_gather("marks", list(map(str, marks)))[0]:
+            mine.shared[os.path.dirname(mark)] = os.path.exists(mark)
+        # All leave a gather at nearly one instant. The least of a few differences is the least blurred by delay.
+        differences = []
+        for round_number in range(ROUNDS):
+            link.all_gather(f"ready {round_number}", None)
+            now = time.time()
+            differences.append(now - link.all_gather(f"clock {round_number}", now)[0])
+        mine.skew_s = min(differences, key=abs)
+    finally:
+        for path in marks:
+            path.unlink()
+
+
+def _all_reduce(megabytes: float, *, on_gpus: bool) -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    backend = "nccl" if on_gpus else "gloo"
+    if on_gpus:
+        torch.cuda.set_device(node_facts.device_index(torch.cuda.device_count()))
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=2))
+    world, seconds = dist.get_world_size(), []
+    for _ in range(1 + ROUNDS):
+        values = torch.full(
+            (max(1, int(megabytes * 1e6 / 4)),), dist.get_rank() + 1.0, device="cuda" if on_gpus else "cpu"
+        )
+        dist.barrier()
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        first = values[0].item()  # Waits for the GPU.
+        seconds.append(time.perf_counter() - began)
+        if first != world * (world + 1) / 2 or not bool((values == first).all()):
+            raise Diagnosed("network", f"an all-reduce over {backend} gave a wrong sum")
+    # The rate on each link of a ring, as nccl-tests reports it.
+    rate = megabytes / min(seconds[1:]) * 2 * (world - 1) / world
+    if dist.get_rank() == 0:
+        print(f"all-reduce of {megabytes:g} MB over {backend}, {world} ranks: correct; bus bandwidth {rate:.0f} MB/s")
+    dist.destroy_process_group()
+    return {"backend": backend, "bus_bandwidth_mb_s": round(rate, 1)}

@@ -1,0 +1,16 @@
+"""The `rankwise` command."""
+
+import sys
+
+
+def main() -> None:
+    from rankwise.errors import Refused
+    from workflows.cli.app import app
+
+    try:
+        app(prog_name="rankwise")
+    except Refused as error:
+        from rankwise.secrets import scrub
+
+        print(f"rankwise: {scrub(str(error))}", file=sys.stderr)
+        sys.exit(2)
