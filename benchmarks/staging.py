@@ -14,14 +14,13 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from harness import Run, Testbed, why_no_testbed
+from harness import Testbed, why_no_testbed
 
 MIB = 2**20
 LINK_BYTES_PER_S = 400e6 / 8
@@ -43,25 +42,24 @@ class Bench:
         job = self.login.start("stage", *options, f"data.source={source}")
         self.peak_mib = 0
         while watch_memory and job.process.poll() is None:
-            self.peak_mib = max(self.peak_mib, self._largest_node_mib(job.run))
+            self.peak_mib = max(self.peak_mib, self._largest_node_mib())
             time.sleep(0.5)
         if job.process.wait():
             raise RuntimeError(f"Staging failed:\n{job.output}")
         paths = job.run.dir.glob("attempts/1/nodes/n*/staging.json")
         return {path.parent.name: json.loads(path.read_text())["datasets"]["data"] for path in paths}
 
-    def _largest_node_mib(self, run: Run) -> float:
-        """The sum of the peaks of all that the job has running on a node, supervisor included."""
-        login = os.readlink(f"/proc/{(self.testbed.dir / 'run/login.pid').read_text().strip()}/ns/uts")
-        nodes: Counter[str] = Counter()
-        for process in run.survivors():
+    def _largest_node_mib(self) -> float:
+        """The sum of the peaks of all of rankwise's processes on a node, its supervisor included."""
+        hosts = [Path("/proc", path.read_text().strip()) for path in self.testbed.dir.glob("run/n*.pid")]
+        nodes = {os.readlink(host / "ns/uts"): 0 for host in hosts}
+        for process in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                host = os.readlink(f"/proc/{process.pid}/ns/uts")
-                if host != login and (
-                    peak := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-                ):
-                    nodes[host] += int(peak[1])
-        return max(nodes.values(), default=0) / 1024
+                node, argv = os.readlink(process / "ns/uts"), (process / "cmdline").read_bytes()
+                peak = re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())
+                if node in nodes and b"\0rankwise." in argv and peak:
+                    nodes[node] += int(peak[1])
+        return max(nodes.values()) / 1024
 
     def shell(self, command: str) -> float:
         """The seconds that a command takes on the login host."""
