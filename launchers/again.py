@@ -1,6 +1,7 @@
 """Runs a stored job again: in the same directory (resume), or as a new run (rerun)."""
 
 import copy
+import dataclasses
 import os
 import shutil
 from pathlib import Path
@@ -74,7 +75,8 @@ def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[
 def replan(job: Job, config: dict[str, Any]) -> Job:
     workflow = schema.load(Workflow, job.workflow, ignore_unknown=True)
     # Secrets come back only now, so that an override can do away with the need for one.
-    config, workflow.command = reveal([config, workflow.command], os.environ)
+    config, command = reveal([config, workflow.command], os.environ)
+    workflow = dataclasses.replace(workflow, command=command)
     new = make_job(Request(workflow, job.workflow["config_dirs"], job.cwd, frozen=True), config)
     new.code_root = job.code_root
     return new

@@ -22,7 +22,7 @@ SLURM = ("+cluster=slurm", "cluster.nodes=2", "cluster.ranks_per_node=2")
 MPI = ("+cluster=mpi", "cluster.hosts=[n1,n2]", "cluster.ranks_per_node=2")
 
 
-def wait_for(condition, timeout_s=120):
+def wait_for(condition, timeout_s=90):
     """The condition's first true value. The limit only keeps a broken test from hanging."""
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):

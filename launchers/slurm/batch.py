@@ -76,21 +76,27 @@ def run_attempt(run: RunDir) -> int:
                 f"Attempt {conductor.attempt.number} ended with {verdict.kind}{culprits(verdict)}: {verdict.summary}"
             )
             conductor.hub.say("restart", f"{ended}\n  {decision.why}")
-            if not (problem := _requeue(run, job_id, decision.avoid, by_slurm=verdict.kind == "preempted")):
+            if not (problem := _requeue(run, job_id, decision.avoid)):
                 return 1
             verdict.notes.append(f"It could not be requeued: {problem}")
         runs.conclude(run, verdict)
+        if signals.ending and _requeued_by_slurm(run, job_id):
+            reconcile.withdraw(job_id)
     show_verdict(verdict, str(run.report))
     return int(verdict.kind != "none")
 
 
-def _requeue(run: RunDir, job_id: str, avoid: list[str], *, by_slurm: bool) -> str | None:
+def _requeued_by_slurm(run: RunDir, job_id: str) -> bool:
+    """It does so by itself after a preemption or a node failure."""
+    return int(queue.details(job_id).get("Restarts", 0)) > runs.read(run).requeues
+
+
+def _requeue(run: RunDir, job_id: str, avoid: list[str]) -> str | None:
     """Returns what went wrong, if anything did."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A requeue signals this step, and the scontrol that asked for it.
     with runs.editing(run) as record:
         record.state, record.owner = "pending", None
-    job = queue.details(job_id)
-    if not (by_slurm and int(job.get("Restarts", 0)) > record.requeues):
+    if not _requeued_by_slurm(run, job_id):
         try:
             queue.ask("scontrol", "requeue", job_id)
         except queue.Unreachable as error:

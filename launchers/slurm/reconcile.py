@@ -51,6 +51,12 @@ def exclude(job_id: str, hosts: list[str]) -> None:
             queue.ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={excluded}")
 
 
+def withdraw(job_id: str) -> None:
+    """Take a run that is over out of the queue. If that fails, its next batch step exits at once."""
+    with contextlib.suppress(queue.Unreachable):
+        queue.ask("scancel", job_id)
+
+
 def with_state(run: RunDir, job_id: str, state: queue.JobState) -> None:
     """Bring run.json in line with what Slurm said of the job a moment ago."""
     if state.phase == "running":
@@ -65,8 +71,7 @@ def with_state(run: RunDir, job_id: str, state: queue.JobState) -> None:
         if decision.again:
             exclude(job_id, decision.avoid)
         else:
-            with contextlib.suppress(queue.Unreachable):
-                queue.ask("scancel", job_id)
+            withdraw(job_id)
     elif state.phase == "ended":
         _conclude_unstarted(run, job_id, state)
 

@@ -28,6 +28,7 @@ _OURS = {
     "array": "-m, to sweep",
     "output": "run.dir",
     "error": "run.dir",
+    "no-kill": "run.max_restarts, since a job that keeps running without its batch host never ends",
     "signal": "cluster.warning_s and run.warning_signal",
 }
 _OF_THE_ENCLOSING_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMI|PMIX)_(?!CONF|JWT|CLUSTERS|MPI_TYPE).*")
@@ -57,7 +58,6 @@ def options(cluster: Cluster) -> dict[str, Any]:
         "nodelist": ",".join(hosts) or None,
         "signal": f"USR2@{warning_s}",
         "requeue": "no-requeue" not in extra,
-        "no-kill": True,  # When a node is lost, what happens next is for the verdict to decide.
         **extra,
     }
     chosen = {name: value for name, value in chosen.items() if value is not None and value is not False}

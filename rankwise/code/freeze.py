@@ -14,6 +14,7 @@ from rankwise.secrets import Secrets
 
 LARGEST_LOOSE_FILE_BYTES = 1 << 20
 MOST_LOOSE_FILES = 2000
+_LOGS = (".log", ".out", ".err")
 _SOURCE = (".py", ".so")
 _CREDENTIALS = re.compile(
     r"\.env(\..*)?|\.netrc|\.pypirc|id_(rsa|dsa|ecdsa|ed25519)|.*\.(pem|p12)|credentials(\.json)?"
@@ -89,12 +90,15 @@ def freeze(
 ) -> list[str]:
     """Write the archive, and return the files that were left out for holding secrets."""
     judged: dict[Path, bool] = {root: False}
-    unwanted = {path.resolve() for path in leave_out}
+    # The file that our own output goes to is certain to change, and is no code.
+    unwanted = {path.resolve() for path in (*leave_out, Path("/dev/stdout"), Path("/dev/stderr"))}
 
     def skip(path: Path) -> bool:
         if path not in judged:
             inside = path.is_relative_to(root) and skip(path.parent)
-            judged[path] = inside or path in unwanted or _is_results(path) or _is_environment(path)
+            judged[path] = (
+                inside or path in unwanted or path.suffix in _LOGS or _is_results(path) or _is_environment(path)
+            )
         return judged[path]
 
     files = list(_tracked(root, skip)) if (root / ".git").exists() else _loose(root, start.resolve(), skip)

@@ -38,11 +38,11 @@ class HubClient:
             socket.sndhwm = 32
             socket.connect(f"tcp://{address}:{ticket.port}")
             poller.register(socket, zmq.POLLIN)
-        deadline, ready = time.monotonic() + self._timeout_s, {}
+        deadline, ready = time.monotonic() + self._timeout_s, dict[object, int]()
         while not ready and (left := deadline - time.monotonic()) > 0:
             for socket in sockets.values():
                 _send(socket, {"op": "ping", "id": 0})
-            ready = dict(poller.poll(min(left, RESEND_S) * 1000))
+            ready = dict(poller.poll(int(min(left, RESEND_S) * 1000)))
         chosen = next((address for address, socket in sockets.items() if socket in ready), None)
         for address, socket in sockets.items():
             if address != chosen:

@@ -13,7 +13,7 @@ import sys
 from typing import Any
 
 FATAL = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL)
-DUMP_SIGNAL = signal.SIGRTMAX - 3 if sys.platform == "linux" else signal.SIGINFO
+DUMP_SIGNAL = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGXCPU
 """Makes faulthandler write the stacks of a live rank, where they cannot be read from outside."""
 
 _enable, _disable = faulthandler.enable, faulthandler.disable

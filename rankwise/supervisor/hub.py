@@ -79,7 +79,7 @@ class Hub:
         self._socket.backlog = 4096
         self._socket.rcvhwm = self._socket.sndhwm = 32
         self._socket.bind(f"tcp://{addresses[0] if len(addresses) == 1 else '*'}:*")
-        return Ticket(addresses, int(self._socket.last_endpoint.rpartition(b":")[2]), key)
+        return Ticket(addresses, int(self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]), key)
 
     def say(self, event: str, message: str | None, **details: Any) -> None:
         """Add to the timeline. Whoever follows the job is shown the events that have a message."""

@@ -106,12 +106,17 @@ class Reporter(threading.Thread):
             if ready:
                 with contextlib.suppress(OSError):
                     if self._channel.recv(64):
-                        link.send("dump", collectives=_flight_recorder(), handling=_handling())
+                        link.send("dump", collectives=_flight_recorder(), handling=_handling(), frames=_main_thread())
                         continue
                 return
             if (progress := (link.step, _collectives())) != last:
                 link.send("progress", step=progress[0], collectives=progress[1])
                 last = progress
+
+
+def _main_thread() -> list[dict[str, Any]]:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return _frames(list(traceback.walk_stack(frame))) if frame else []
 
 
 def _handling() -> dict[str, Any] | None:

@@ -51,7 +51,9 @@ class Supervisor:
         self._place = Workplace(welcome, rank, host, hub.ticket)
         self._rank = waiting
         self._record = ExitRecord(rank=rank, host=host, stopped=True)
-        port, self._port_holder = network.reserve_port() if rank == 0 else (0, None)
+        port = 0
+        if rank == 0:
+            port, self._port_holder = network.reserve_port()
         status = Status(rank, host, network.address_towards(hub.address), hub.address, port)
         self._hub = Uplink(hub, status, self._bell)
         self._survey: threading.Thread | None = None

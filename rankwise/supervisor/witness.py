@@ -156,9 +156,11 @@ class Witness:
         stacks = self._read_from_outside(list(states) or [self._rank.pid], DUMP_S)
         for process_stacks in stacks.processes:
             process_stacks.state = states.get(process_stacks.pid, "")
-        if not stacks.processes[0].threads:
-            stacks.processes[0].threads = self._read_by_signal()
         self._wait_for_inside_view(0.7)
+        if not stacks.processes[0].threads:
+            # Where ptrace is forbidden, the rank's own word will do. A signal is the last resort: it cuts sleeps short.
+            frames = [Frame(**frame) for frame in (self._inside_view or {}).get("frames", [])]
+            stacks.processes[0].threads = [ThreadStack(frames, main=True)] if frames else self._read_by_signal()
         self._save_stacks(stacks)
 
     def _wait_for_inside_view(self, seconds: float) -> None:
@@ -179,7 +181,7 @@ class Witness:
         return stacks
 
     def _read_by_signal(self) -> list[ThreadStack]:
-        """Where ptrace is forbidden, faulthandler still gives the Python frames, even if the GIL is held."""
+        """faulthandler gives the Python frames even if the GIL is held."""
         from rankwise.diagnosis.frames import parse_fault
 
         self._rank.send_signal(crash.DUMP_SIGNAL)
@@ -193,7 +195,7 @@ class Witness:
 
     def _save_stacks(self, stacks: StacksRecord) -> None:
         stacks.returned = self.record.returned
-        inside = self._inside_view or {}
+        inside = {name: value for name, value in (self._inside_view or {}).items() if name != "frames"}
         with contextlib.suppress(OSError):
             write_json(self._evidence.stacks, {**dataclasses.asdict(stacks), **inside}, indent=None)
 

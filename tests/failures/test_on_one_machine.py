@@ -51,9 +51,10 @@ def test_a_core_is_kept_and_read_when_asked(local):
     assert f"Core file: {local.folder}/core" in run.evidence and "ffi_call" in run.evidence
 
 
-def test_stacks_without_ptrace(local):
+@pytest.mark.parametrize("library", ["CDLL", "PyDLL"], ids=["sleeping", "holding the GIL"])
+def test_stacks_without_ptrace(local, library):
     local.script("raise ImportError('no pystack here')", "shadow/pystack.py")
-    script = local.script("import ctypes\ndef hold(): ctypes.PyDLL(None).sleep(60)\nhold()")
+    script = local.script(f"import ctypes\ndef hold(): ctypes.{library}(None).sleep(60)\nwhile True: hold()")
     run = local.run(
         "run", "cluster.ranks_per_node=1", "watch.hang_timeout_s=1", "--", script, env={"PYTHONPATH": "shadow"}
     )

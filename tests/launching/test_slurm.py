@@ -26,12 +26,6 @@ def slurm_state(login, run):
     return login.command("squeue", "-h", "-t", "all", "-j", run.record["job_id"], "-o", "%T").stdout.strip()
 
 
-def release_when_requeued(login, run):
-    """Slurm holds a requeued job back for a while, which only slows a test."""
-    wait_for(lambda: slurm_state(login, run) == "PENDING")
-    login.command("scontrol", "update", f"JobId={run.record['job_id']}", "StartTime=now")
-
-
 def test_slurms_own_state_follows_the_ranks(login):
     assert slurm_state(login, login.run("run", *SLURM, "--", TINY, "exit_3", "2")) == "FAILED"
     assert slurm_state(login, login.run("run", *SLURM, "--", TINY)) == "COMPLETED"
@@ -114,7 +108,6 @@ def test_a_preempted_job_goes_on_and_spends_no_restart(login):
     started = login.start("run", *SLURM, "--", login.script(SAVER))
     wait_until_busy(started.run)
     login.command("sbatch", "-p", "urgent", "-N3", "--exclusive", "--wrap", "true")
-    release_when_requeued(login, started.run)
     run = started.finish()
     assert run.json("attempts/1/verdict.json")["kind"] == "preempted"
     assert run.status == 0 and run.log(3, attempt=2) == "restart count 1\n"
@@ -126,8 +119,6 @@ def test_the_warning_brings_a_bounded_number_of_requeues(login):
     for attempt in (1, 2):
         wait_until_busy(started.run, attempt=attempt)
         login.command("scancel", "--signal=USR2", started.run.record["job_id"])
-        if attempt == 1:
-            release_when_requeued(login, started.run)
     run = started.finish()
     assert (run.status, run.record["attempts"], run.blame) == (1, 2, ("time_limit", [], []))
     assert "run.max_requeues is 1" in run.output
@@ -167,7 +158,6 @@ def test_a_hardware_fault_is_retried_on_other_nodes(login):
     started = login.start("run", *SLURM, "run.max_restarts=3", "--", script)
     wait_for(lambda: "Restart 1 of 3" in started.output)
     wait_for(lambda: "ExcNodeList=n2" in login.command("scontrol", "show", "job").stdout)
-    release_when_requeued(login, started.run)
     run = started.finish()
     assert run.status == 0 and run.json("attempts/2/attempt.json")["hosts"] == ["n1", "n1", "n3", "n3"]
 

@@ -78,7 +78,7 @@ def _show_all(folder: Path | None, as_json: bool) -> None:
 def _show_run(run: RunDir, facts: dict[str, Any]) -> None:
     attempt = read_record(run.attempts()[-1].record, AttemptRecord) if run.attempts() else None
     hosts = [host for host in attempt.hosts if host] if attempt else []
-    latest = next(reversed(list(read_lines(run.metrics))), {})
+    latest: dict[str, Any] = next(reversed(list(read_lines(run.metrics))), {})
     rows = [
         ["run", shown(run.path)],
         ["state", f"{facts['state']}  {_remark(facts)}"],

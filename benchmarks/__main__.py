@@ -1,0 +1,29 @@
+"""`python -m benchmarks [NAME ...]` runs the benchmarks, and prints one table."""
+
+import importlib
+import sys
+
+from harness import why_no_testbed
+
+from rankwise.diagnosis.render import columns
+from rankwise.errors import nearest
+
+LOCAL = ("launch", "watching", "verdicts", "log_reading", "training", "endurance")
+ON_THE_TESTBED = ("staging", "sweeps", "faults", "peers")
+
+
+def main(names: list[str]) -> None:
+    for name in names:
+        if name not in LOCAL + ON_THE_TESTBED:
+            sys.exit(f"There is no benchmark {name}. {nearest(name, LOCAL + ON_THE_TESTBED)}")
+    rows = [["benchmark", "case", "measured", "target"]]
+    for name in names or LOCAL + ON_THE_TESTBED:
+        print(f"Running {name}...", file=sys.stderr, flush=True)
+        if name in ON_THE_TESTBED and (reason := why_no_testbed()):
+            rows.append([name, "not run", reason, ""])
+        else:
+            rows += [[name, *row] for row in importlib.import_module(f"benchmarks.{name}").measure()]
+    print(columns(rows))
+
+
+main(sys.argv[1:])

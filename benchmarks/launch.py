@@ -1,0 +1,43 @@
+"""What a launch costs, beside torchrun."""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from harness import PROGRAMS, TINY, Machine, environment, wait_until_busy
+
+ROUNDS = 5
+
+
+def seconds(machine: Machine, *argv: object) -> float:
+    began = time.perf_counter()
+    machine.command(*argv).check_returncode()
+    return time.perf_counter() - began
+
+
+def measure() -> list[tuple[str, str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        machine, victim = Machine(Path(folder)), (PROGRAMS / "victim.py", "none")
+        pairs = [
+            (
+                seconds(machine, "python", "-m", "workflows.run", "cluster.ranks_per_node=2", "--", *victim),
+                seconds(machine, "torchrun", "--standalone", "--nproc-per-node=2", *victim),
+            )
+            for _ in range(ROUNDS)
+        ]
+        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
+        helps = [["python", "-m", "workflows.train"], ["python", "-m", "workflows.run"], ["rankwise"]]
+        slowest_help = max(statistics.median(seconds(machine, *argv, "--help") for _ in range(3)) for argv in helps)
+        started = machine.start("run", "--", TINY, "wait")
+        wait_until_busy(started.run, 2)
+        time.sleep(3)
+        memory = max(psutil.Process(environment(started.run, rank)["parent"]).memory_info().rss for rank in range(2))
+        (machine.folder / "go").touch()
+        started.process.wait()
+    return [
+        ("victim.py none, 2 ranks", f"{ours / theirs:.2f} of torchrun ({ours:.1f} s, {theirs:.1f} s)", "0.8"),
+        ("a supervisor's memory", f"{memory / 2**20:.0f} MiB", "40 MiB"),
+        ("the slowest --help", f"{slowest_help:.2f} s", "1 s"),
+    ]

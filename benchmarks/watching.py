@@ -1,0 +1,62 @@
+"""What being watched costs a training step.
+
+Two runs differ by more than 1% for no reason, so there is one run. Its supervisor and hub are frozen for every other
+spell, and its reporter thread, which cannot be frozen, is charged by its CPU time.
+"""
+
+import json
+import signal
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from harness import Machine, wait_for
+
+SPELL_S, SPELLS = 1.0, 40
+LOOP = """
+import json, os, threading, time
+import torch, torch.distributed as dist
+from rankwise import training
+
+torch.set_num_threads(os.cpu_count())  # No core is left free for the watchers.
+dist.init_process_group("gloo")
+model, batch, ends = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(4))), torch.randn(256, 256), []
+(reporter,) = (thread for thread in threading.enumerate() if thread.name == "rankwise-reporter")
+reporters_clock = time.pthread_getcpuclockid(reporter.ident)
+before = time.clock_gettime(reporters_clock)
+print(os.getppid())
+while not os.path.exists("go"):
+    model(batch).sum().backward()
+    dist.all_reduce(model[0].weight.grad)
+    ends.append(time.time())
+    training.step(len(ends))
+json.dump([ends, time.clock_gettime(reporters_clock) - before], open("steps.json", "w"))
+"""
+
+
+def measure() -> list[tuple[str, str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(Path(folder))
+        started = machine.start("run", "cluster.ranks_per_node=1", "--", machine.script(LOOP))
+        supervisor = psutil.Process(int(wait_for(lambda: started.run.log(0)).split()[-1]))
+        watchers, edges = [supervisor, psutil.Process(started.process.pid)], []
+        time.sleep(2)
+        cpu_before = sum(supervisor.cpu_times()[:2])
+        for spell in range(SPELLS + 1):
+            for watcher in watchers:
+                watcher.send_signal(signal.SIGSTOP if spell % 2 else signal.SIGCONT)
+            edges.append(time.time())
+            time.sleep(SPELL_S)
+        supervisor_s = sum(supervisor.cpu_times()[:2]) - cpu_before
+        (machine.folder / "go").touch()
+        started.process.wait()
+        ends, reporter_s = json.loads((machine.folder / "steps.json").read_text())
+    spells = [[end for end in ends if start <= end < stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    step_s = [(spell[-1] - spell[0]) / (len(spell) - 1) for spell in spells]
+    ratio = statistics.median(watched / frozen for watched, frozen in zip(step_s[::2], step_s[1::2], strict=True))
+    return [
+        ("a step, watched over unwatched", f"{ratio + reporter_s / (ends[-1] - ends[0]):.3f}", "1.01"),
+        ("a supervisor's CPU", f"{supervisor_s / (SPELLS / 2 * SPELL_S):.1%} of a core", ""),
+    ]
