@@ -9,7 +9,7 @@ from types import FrameType
 from rankwise.supervisor import link
 from rankwise.training import ranks, timing
 
-_VOTE_EVERY_S = 0.5
+_VOTE_EVERY_S = 2.0
 _MOST_CALLS_BETWEEN_VOTES = 8  # Bounds the delay when quick steps turn into slow ones.
 
 

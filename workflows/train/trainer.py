@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class Trainer:
             return
         generators, buffers = randomness.capture(), [buffer.clone() for buffer in self.model.buffers()]
         with self.batches() as batches:
-            self._backpropagate(batches)()
+            self._backpropagate(batches)
         self.optimizer.zero_grad()
         self.guard.forget()
         randomness.restore(generators)  # No checkpoint may prove good, and then this must leave no trace.
@@ -67,15 +67,8 @@ class Trainer:
 
     def step(self, number: int, batches: Iterator[Batch]) -> dict[str, float]:
         train, optim = self.settings.train, self.settings.optim
-        global_loss = self._backpropagate(batches)
+        loss, norm, gradients = self._backpropagate(batches)
         self.position += train.batch_size
-
-        gradients = tensors.gradients(self.parameters)
-        own_square = tensors.squared_norm(gradients)
-        with timing.phase("wait"):
-            (loss,) = global_loss()
-            (square,) = [own_square.item()] if self.settings.strategy.name == "ddp" else ranks.total([own_square])
-        norm = math.sqrt(square) / self.precision.scale
         metrics = {"loss": loss, "lr": optim.lr_at(number, train.steps)}
 
         if math.isfinite(loss) and not math.isfinite(norm) and self.precision.back_off():
@@ -93,29 +86,42 @@ class Trainer:
         self.metrics |= metrics
         return metrics
 
-    def _backpropagate(self, batches: Iterator[Batch]) -> Callable[[], list[float]]:
-        """Leave the scaled gradient of the global batch's mean loss. The loss itself is added up meanwhile."""
-        train, losses = self.settings.train, []
+    def _backpropagate(self, batches: Iterator[Batch]) -> tuple[float, float, list[Tensor]]:
+        """The global batch's mean loss, the norm of its gradient, and this rank's part of that gradient, still scaled.
+
+        It adds one collective to the strategy's own. Replicas all know the norm, so theirs runs during backward.
+        """
+        train, replicated, losses = self.settings.train, self.settings.strategy.name == "ddp", []
         for part in range(1, train.accumulate + 1):
-            batch = next(batches)
-            with strategies.accumulating(self.model) if part < train.accumulate else contextlib.nullcontext():
+            batch, last = next(batches), part == train.accumulate
+            with contextlib.nullcontext() if last else strategies.accumulating(self.model):
                 predictions, targets = self._predict(batch)
-                loss = objective.summed_loss(predictions, targets) * (batch.counts / train.batch_size)
-                losses.append(self.guard.watch(loss, targets=batch.targets, indices=batch.indices).detach())
-                if part == train.accumulate:
-                    global_loss = ranks.start_total([sum(losses[1:], losses[0])])
+                own = objective.summed_loss(predictions, targets) * (batch.counts / train.batch_size)
+                losses.append(self.guard.watch(own, targets=batch.targets, indices=batch.indices).detach())
+                if last and replicated:
+                    finish = ranks.start_total([sum(losses[1:], losses[0])])
                 # Every strategy averages the ranks' gradients, and these need adding up.
-                (loss * (dist.get_world_size() * self.precision.scale)).backward()
-        return global_loss
+                (own * (dist.get_world_size() * self.precision.scale)).backward()
+
+        gradients = tensors.gradients(self.parameters)
+        own_square = tensors.squared_norm(gradients)
+        with timing.phase("wait"):
+            if replicated:
+                loss, square = *finish(), own_square.item()
+            else:
+                loss, square = ranks.total([sum(losses[1:], losses[0]), own_square])
+        return loss, math.sqrt(square) / self.precision.scale, gradients
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        inputs, targets = tree_map_only(Tensor, self._to_device, (batch.inputs, batch.targets))
+        inputs, targets = self._to_device(batch.inputs), self._to_device(batch.targets)
         with self.precision.autocast():
             return objective.predictions_of(self.model(inputs)), targets
 
-    def _to_device(self, tensor: Tensor) -> Tensor:
+    def _to_device(self, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return tree_map_only(Tensor, self._to_device, value)
         # NumPy's and Python's numbers arrive as doubles, which no model expects.
-        return tensor.to(self.device, torch.float32 if tensor.dtype == torch.float64 else None, non_blocking=True)
+        return value.to(self.device, torch.float32 if value.dtype == torch.float64 else None, non_blocking=True)
 
     @torch.no_grad()
     @timing.phase("other")
