@@ -1,4 +1,4 @@
-"""victim.py's 13 faults on 2 nodes of 2 ranks, under Slurm and under mpirun. peers.py gives other launchers the same."""
+"""victim.py's 13 faults on 2 nodes of 2 ranks, under Slurm and under mpirun. See also peers.py."""
 
 import os
 import re

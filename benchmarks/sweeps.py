@@ -1,5 +1,6 @@
 """Submitting and following 1,000 trials on Slurm, beside plain sbatch."""
 
+import itertools
 import shutil
 import tempfile
 import time
@@ -33,7 +34,7 @@ def measure() -> list[tuple[str, str, str]]:
         time.sleep(FOLLOW_S)
         login.clean_up()
         times = [float(line) for line in Path(name, "queries").read_text().split() if float(line) > since]
-    polls = 1 + sum(later - earlier > 0.3 for earlier, later in zip(times, times[1:], strict=False))
+    polls = 1 + sum(later - earlier > 0.3 for earlier, later in itertools.pairwise(times))
     ours = submitted - began
     return [
         (f"submitting {TRIALS:,} trials", f"{ours:.1f} s, {ours / one_by_one:.2f} of a bare sbatch for each", "30 s"),

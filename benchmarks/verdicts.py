@@ -1,4 +1,4 @@
-"""Scale that no testbed has: verdicts over 10,000 simulated ranks, and the real hub with 2,000 simulated supervisors."""
+"""Verdicts over 10,000 simulated ranks, and the real hub with 2,000 simulated supervisors."""
 
 import dataclasses
 import json

@@ -4,6 +4,7 @@ Two runs differ by more than 1% for no reason, so there is one run. Its supervis
 spell, and its reporter thread, which cannot be frozen, is charged by its CPU time.
 """
 
+import itertools
 import json
 import signal
 import statistics
@@ -53,7 +54,7 @@ def measure() -> list[tuple[str, str, str]]:
         (machine.folder / "go").touch()
         started.process.wait()
         ends, reporter_s = json.loads((machine.folder / "steps.json").read_text())
-    spells = [[end for end in ends if start <= end < stop] for start, stop in zip(edges, edges[1:], strict=False)]
+    spells = [[end for end in ends if start <= end < stop] for start, stop in itertools.pairwise(edges)]
     step_s = [(spell[-1] - spell[0]) / (len(spell) - 1) for spell in spells]
     ratio = statistics.median(watched / frozen for watched, frozen in zip(step_s[::2], step_s[1::2], strict=True))
     return [

@@ -1,7 +1,6 @@
 # The reference trainer. docs/trainer.md explains each key.
 # A dataset comes after this file and the model, so that it can bring its own model and schedule.
 defaults:
-  - rankwise
   - _self_
   - model: transformer
   - data: text

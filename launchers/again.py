@@ -66,9 +66,7 @@ def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[
     for override in chosen:
         if override.key in ("cluster.hosts", "cluster.hostfile") and not any(o.key == "cluster.nodes" for o in chosen):
             config["cluster"].update(hosts=None, hostfile=None, nodes=None)
-    for override in chosen:
-        if not composer.is_group(override):
-            overrides.apply(config, override, composer.groups)
+    overrides.apply_all(config, [override for override in chosen if not composer.is_group(override)], composer.groups)
     return resolve(config)
 
 

@@ -5,6 +5,7 @@ Rank 0's copy hosts the hub and starts its own supervisor. Every other copy turn
 
 import contextlib
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Iterator
@@ -113,8 +114,6 @@ def join_srun(task: Task, run: "RunDir", timeout_s: float) -> NoReturn:
 def call_off(task: Task) -> None:
     """Rank 0 has refused the job. mpirun and torchrun end the other tasks for that; srun would leave them waiting."""
     if task.launcher == "srun" and task.rank == 0 and task.size > 1:
-        import signal
-
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         with contextlib.suppress(OSError):
             subprocess.run(["scancel", "--signal=TERM", task.step], check=False)
@@ -147,6 +146,19 @@ def _ticket_on_offer(task: Task, run: "RunDir", ticket: str) -> Iterator[None]:
             path.unlink(missing_ok=True)
 
 
+def _outlive_the_task() -> None:
+    """mpirun kills a task one second after asking it to end. So the hub goes on in a child, and the task only waits."""
+    from rankwise.supervisor import linux
+
+    if not (child := os.fork()):
+        os.setsid()
+        linux.die_with_parent(signal.SIGTERM)
+        return
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda number, _: os.kill(child, number))
+    os._exit(abs(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])))
+
+
 def lead(task: Task, job: "Job", run: "RunDir") -> None:
     """The user's launcher kills us all when the first supervisor exits, so the run is concluded before any may."""
     from launchers import runs
@@ -155,15 +167,20 @@ def lead(task: Task, job: "Job", run: "RunDir") -> None:
     from launchers.slurm import endings
     from rankwise.diagnosis.runs import shown
 
+    if task.launcher == "mpi":
+        _outlive_the_task()
     launch, job_id = Launch([Command(task.supervisor)], task.one_host, attached=True), os.environ.get("SLURM_JOB_ID")
     with Signals().caught() as signals, Conductor(job, run, launch, signals) as conductor:
         conductor.start()
         runs.note_start(run, conductor.attempt.number, job_id)
         with _ticket_on_offer(task, run, conductor.hub.ticket.encode()), Follower(run, 1).in_background():
             conductor.wait()
-        if job_id and not conductor.record.succeeded:
-            conductor.record.interruption = endings.explain(job_id, conductor.record, "")
-            conductor.hub.save()
+        record = conductor.record
+        if (record.silent or record.vanished) and signal.SIGTERM in signals.ending:
+            record.interruption = None  # That was the launcher ending the job for the loss, and nobody's wish.
+        if job_id and not record.succeeded:
+            record.interruption = endings.explain(job_id, record, "")
+        conductor.hub.save()
         verdict = runs.settle_attempt(run)
         runs.conclude(run, verdict)
         show_verdict(verdict, shown(run.report))

@@ -54,7 +54,7 @@ def conclude_abandoned(run: RunDir) -> None:
     """Its conductor is known to be gone. If that finished the run, there is nothing to do."""
     if not (record := runs.read(run)).finished:
         detail = "the process that was conducting the job was killed"
-        runs.note_unseen_end(run, None, detail, started=record.state == "running")
+        runs.note_unseen_end(run, None, detail, started=record.state == "running", reason="signal")
         runs.conclude(run, runs.settle_attempt(run))
 
 

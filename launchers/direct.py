@@ -1,7 +1,6 @@
 """Runs a job whose hub is in this process, attempt after attempt: local jobs, and those under our own mpirun."""
 
 import functools
-import importlib
 import shlex
 import threading
 from collections.abc import Callable
@@ -32,6 +31,13 @@ def warn_of_unused_keys(cluster: Cluster) -> None:
         say_once(f"Only cluster=slurm uses {', '.join(unused)}, and this is cluster={cluster.launcher}.")
 
 
+def _prepare_report() -> None:
+    from rankwise.report.page import template
+
+    template("base.html")
+    template("run.html")
+
+
 def run_job(job: Job, run: RunDir, plan: Callable[[list[str]], Launch]) -> None:
     """`plan` is given the hosts to avoid, and raises Refused if it cannot do without them."""
     launch = plan([])
@@ -41,7 +47,7 @@ def run_job(job: Job, run: RunDir, plan: Callable[[list[str]], Launch]) -> None:
                 conductor.start()
                 runs.note_start(run, conductor.attempt.number)
                 # While the ranks start, so that the verdict need not wait for it.
-                threading.Thread(target=importlib.import_module, args=["rankwise.report.page"], daemon=True).start()
+                threading.Thread(target=_prepare_report, daemon=True).start()
                 with Follower(run, conductor.attempt.number).in_background():
                     conductor.wait()
             verdict = runs.settle_attempt(run)

@@ -17,7 +17,7 @@ from rankwise.job import Job
 from rankwise.results import metrics, reserve
 from rankwise.results.files import read_json, read_record, write_atomically, write_json
 from rankwise.results.layout import RunDir, SweepDir
-from rankwise.results.records import AttemptRecord, Interruption, Owner, RunRecord
+from rankwise.results.records import AttemptRecord, Interruption, Owner, Reason, RunRecord
 from rankwise.results.verdict import Verdict
 
 RESULTS = "results"
@@ -139,7 +139,9 @@ def note_start(run: RunDir, attempt: int, job_id: str | None = None) -> None:
         record.job_id = job_id or record.job_id
 
 
-def note_unseen_end(run: RunDir, interruption: Interruption | None, detail: str, *, started: bool = True) -> None:
+def note_unseen_end(
+    run: RunDir, interruption: Interruption | None, detail: str, *, started: bool = True, reason: Reason | None = None
+) -> None:
     """Complete the record of an attempt whose hub died, or make one for an attempt that never `started`."""
     attempts = run.attempts()
     attempt = attempts[-1] if attempts and started else run.attempt(len(attempts) + 1)
@@ -148,6 +150,7 @@ def note_unseen_end(run: RunDir, interruption: Interruption | None, detail: str,
         return
     record = record or AttemptRecord(started=0, hosts=[None] * read(run).world_size)
     record.interruption, record.detail = record.interruption or interruption, record.detail or detail
+    record.reason = record.reason or reason
     write_json(attempt.record, record)
 
 

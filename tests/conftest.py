@@ -7,6 +7,14 @@ import pytest
 from harness import Machine, Testbed, why_no_testbed
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """There is one testbed at a time, so its tests all go to one worker, and the others run beside them."""
+    for item in items:
+        group = "testbed" if "new_testbed" in item.fixturenames else "local"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True)
 def own_list_of_runs(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))

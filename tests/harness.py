@@ -234,6 +234,7 @@ def host_of(way, rank):
 
 def environment(run, rank, attempt=1):
     """What tiny.py printed first, once it has."""
+    assert run.status != 2, run
     line = wait_for(lambda: next((x for x in run.log(rank, attempt).splitlines(True) if x.endswith("}\n")), None))
     return json.loads(line)
 

@@ -1,5 +1,4 @@
 # @package _global_
-# With a source that is not this archive, such as its unpacked directory, add data.checksum=null.
 defaults:
   - override /model: cnn
 

@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import CachingConfigRepository
 from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.core_plugins import basic_launcher, basic_sweeper  # noqa: F401  (They register their configs.)
-from hydra._internal.core_plugins.importlib_resources_config_source import ImportlibResourcesConfigSource
 from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
+from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.sources_registry import SourcesRegistry
-from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
-from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -52,13 +51,11 @@ class Composer:
         # Not hydra.initialize: it searches the user's directories last, where a site's cluster/slurm.yaml would
         # lose to ours without a word, and it imports every installed plugin.
         search = ConfigSearchPathImpl()
-        search.append("hydra", "pkg://hydra.conf")
         for folder in config_dirs:
             search.append("main", f"{ForgivingSource.scheme()}://{folder}")
         search.append("schema", "structured://")
-        for source in (ForgivingSource, ImportlibResourcesConfigSource, StructuredConfigSource):
+        for source in (ForgivingSource, StructuredConfigSource):
             SourcesRegistry.instance().register(source)
-        ConfigStore.instance().store("rankwise", {})
         setup_globals()
         self._loader = ConfigLoaderImpl(search)
         self.groups = sorted({str(p.parent.relative_to(d)) for d in config_dirs for p in d.glob("*/**/*.yaml")})
@@ -87,9 +84,7 @@ class Composer:
         if selection not in self._composed:
             self._composed[selection] = overrides.merge(base_config(), self._merge_groups(list(groups.values())))
         config = copy.deepcopy(self._composed[selection])
-        for override in chosen:
-            if not self.is_group(override):
-                overrides.apply(config, override, self.groups)
+        overrides.apply_all(config, [override for override in chosen if not self.is_group(override)], self.groups)
         return resolve(config)
 
     def _merge_groups(self, groups: list[Override]) -> dict[str, Any]:
@@ -104,8 +99,7 @@ class Composer:
         while True:
             words = [str(g) if g.prefix == "~" else f"{'+' * (g.key in added)}{g.key}={g.text}" for g in groups]
             try:
-                config = self._loader.load_configuration(self._name, words, RunMode.RUN, from_shell=False)
-                break
+                return self._load(words)
             except MissingConfigException as error:
                 advice = nearest(str(error.missing_cfg_file).rpartition("/")[2], error.options or self._primaries())
                 raise Refused(f"There is no config {error.missing_cfg_file}. {advice}") from None
@@ -116,9 +110,14 @@ class Composer:
                     raise Refused(" ".join(str(error.__cause__ or error).split())) from None
                 flipped.add(key)
                 added ^= {key}
-        plain = cast(dict[str, Any], OmegaConf.to_container(config))
-        del plain["hydra"]
-        return plain
+
+    def _load(self, words: list[str]) -> dict[str, Any]:
+        """What `hydra.compose` does, less Hydra's own settings, which take longer than all the rest."""
+        files = CachingConfigRepository(self._loader.repository)
+        chosen = OverridesParser.create().parse_overrides(words) if words else []
+        defaults = create_defaults_list(files, self._name, chosen, prepend_hydra=False, skip_missing=False).defaults
+        config = self._loader._compose_config_from_defaults_list(defaults, files)
+        return cast(dict[str, Any], OmegaConf.to_container(config))
 
     def _primaries(self) -> set[str]:
         return {path.stem for folder in self._dirs for path in folder.glob("*.yaml")}

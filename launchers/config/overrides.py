@@ -16,6 +16,8 @@ from rankwise.secrets import map_text, scrub
 
 MOST_TRIALS = 100_000
 _KEY = re.compile(r"(\+\+|\+|~)?([\w@/.$-]+)")
+_FLAT_LIST = re.compile(r"\[((?:[^\[\]'\"]|\[[0-9,-]+\])+)\]")
+_COMMA = re.compile(r",(?![^\[]*\])")
 _VERBATIM = re.compile(r"args\..*|\w+\.env\..*|cluster\.(partition|account|sbatch\..*)|.*\.(\w*dir|source|link)")
 """Keys whose values are text, even if they look like numbers: a folder called 007 is not 7."""
 _OPEN = ("args", "datasets", "run.env", "debug.env", "cluster.sbatch")
@@ -51,12 +53,14 @@ def choices(word: str, *, multirun: bool, options: list[str] | None = None) -> l
     try:
         parsed = _parse(f"key={text}")
     except HydraException as error:
+        if flat := _FLAT_LIST.fullmatch(text):  # [env,A=1], [n[1-4]]
+            return [_plain(prefix, key, [item.strip() for item in _COMMA.split(flat[1])], text)]
         if structured or re.match(r"(range|choice|glob|interval|sort|shuffle)\(", text):
             reason = str(error).splitlines()[0]
             raise Refused(f"{scrub(word)} cannot be read: {scrub(reason)}. Quote text: {key}='[\"a b\"]'.") from None
         parsed = None
     if parsed is None:  # A URL, a path with an accent, a shell line, n[1-4].
-        parts = re.split(r",(?![^\[]*\])", text) if multirun and key != "cluster.setup" else [text]
+        parts = _COMMA.split(text) if multirun and key != "cluster.setup" else [text]
         return [_plain(prefix, key, part, part) for part in parts]
     if not parsed.is_sweep_override():
         return [_plain(prefix, key, parsed.value(), text)]
@@ -104,7 +108,16 @@ def merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return base
 
 
-def apply(config: dict[str, Any], override: Override, groups: list[str]) -> None:
+def apply_all(config: dict[str, Any], chosen: list[Override], groups: list[str]) -> None:
+    data, keys = config.get("data"), {override.key: override.value for override in chosen}
+    replaced = isinstance(data, dict) and data.get("source") not in (None, keys.get("data.source", data.get("source")))
+    if replaced:  # A config's checksum is that of its own source.
+        config["data"]["checksum"] = None
+    for override in chosen:
+        _apply(config, override, groups)
+
+
+def _apply(config: dict[str, Any], override: Override, groups: list[str]) -> None:
     """Like Hydra: a new key needs a +, so that a misspelt one is caught."""
     key = override.key
     if key.split(".")[0].split("/")[0] == "hydra":

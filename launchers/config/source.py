@@ -28,6 +28,15 @@ def _loader() -> Any:
     return loader
 
 
+def _drop_hydras_settings(data: dict[str, Any]) -> None:
+    """A config written for @hydra.main may set its output directory, logging and launcher. Those are ours now."""
+    data.pop("hydra", None)
+    if isinstance(data.get("defaults"), list):
+        data["defaults"] = [
+            entry for entry in data["defaults"] if not re.match(r"(\{')?(override )?/?hydra/", str(entry))
+        ]
+
+
 class ForgivingSource(FileConfigSource):
     @staticmethod
     def scheme() -> str:
@@ -44,6 +53,7 @@ class ForgivingSource(FileConfigSource):
         if not isinstance(data, dict | list | None):
             raise Refused(f"{path} must hold `key: value` lines. Is the space after a colon missing?")
         if isinstance(data, dict):
+            _drop_hydras_settings(data)
             cluster = data if config_path.startswith("cluster/") and "cluster" not in data else data.get("cluster")
             if isinstance(cluster, dict) and "setup" in cluster:
                 cluster["setup"] = map_text(cluster["setup"], literal)  # Its ${...} are the shell's.

@@ -23,6 +23,8 @@ _KINDS_BY_TYPE: dict[str, Kind] = {
     "MemoryError": "host_oom",
 }
 _GPU_KINDS = ("gpu_oom", "cuda_illegal_access", "cuda_assert", "gpu_hardware", "gpu_binding")
+_OUR_LIBRARY = re.compile(r"/rankwise/(training|staging)/|/workflows/check/")
+_MPI_ABORT = re.compile(r"MPI_ABORT was invoked on rank|application called MPI_Abort")
 _C_LIBRARY = re.compile(
     r"Assertion .*fail|what\(\):|terminate called|^\w+\(\): |corrupt|\*\*\* .* \*\*\*|[Ff]atal error"
 )
@@ -49,11 +51,17 @@ def examine(rank: RankEvidence) -> Finding | None:
         finding: Finding | None = from_error(rank, error)
     elif rank.fault or (record and record.signal in FATAL_SIGNALS.values()):
         finding = _from_crash(rank)
+    elif not (record and record.stopped and record.signal) and (said := _abort_message(rank)):
+        finding = Finding(rank.rank, "exit_code", said)  # The launcher kills its supervisor too, before it can say so.
     else:
         finding = _from_exit(rank, record) if record else None
     if finding and record:
         _add_node_state(finding, record)
     return finding
+
+
+def _abort_message(rank: RankEvidence) -> str | None:
+    return next((trim(line) for line in rank.last_lines(10) if _MPI_ABORT.search(line)), None)
 
 
 def from_error(rank: RankEvidence, error: ErrorRecord) -> Finding:
@@ -64,6 +72,7 @@ def from_error(rank: RankEvidence, error: ErrorRecord) -> Finding:
         return finding
     if error.kind in get_args(Kind):
         finding.kind, finding.summary, finding.details = cast(Kind, error.kind), trim(error.message), error.evidence
+        finding.frames = [frame for frame in error.frames if not _OUR_LIBRARY.search(frame.file)]
         return finding
     if error.type == "SystemExit":
         finding.kind = "exit_code"

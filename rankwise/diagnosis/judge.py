@@ -30,6 +30,8 @@ def judge(attempt: AttemptDir) -> Verdict:
     evidence = Evidence(attempt)
     verdict = _Trial(evidence).verdict()
     record = evidence.record
+    # On a full disk the timeline cannot tell of this, and a reader must know that the logs are not whole.
+    verdict.notes += [warning for warning in record.warnings if "evidence is" in warning][:2]
     if record.started and record.ended:
         verdict.elapsed_s = round(record.ended - record.started, 1)
     return verdict
@@ -76,8 +78,11 @@ class _Trial:
 
     def _staging(self) -> Verdict | None:
         error = self.record.staging_error
-        if self.record.reason == "lost" and self.record.staging:
-            hosts = self.evidence.hosts_of(self.record.silent + self.record.vanished)
+        ended_by = self.record.interruption
+        node_failure = ended_by is not None and ended_by.kind == "node_failure"
+        if self.record.staging and (error is None or error.echo) and (node_failure or self.record.reason == "lost"):
+            # Slurm kills the other nodes' supervisors when it loses one, so those that vanished come last.
+            hosts = (ended_by and ended_by.hosts) or self.evidence.hosts_of(self.record.silent or self.record.vanished)
             return Verdict(kind="staging", hosts=hosts, summary=f"{name_hosts(hosts)} was lost while data was staged")
         if error is None:
             return None
@@ -199,7 +204,7 @@ class _Trial:
             r for r in self.evidence.ranks if r.exit and (r.exit.signalled or (r.exit.signal and not r.exit.stopped))
         ]
         name = next((r.exit.signalled or r.exit.signal for r in hit if r.exit), "a signal")
-        summary = f"{name} from outside the job"
+        summary = self.record.detail or f"{name} from outside the job"
         if 0 < len(hit) < len(self.evidence.ranks) or len(self.evidence.ranks) == 1 == len(hit):
             return self._blame([Finding(rank.rank, "killed", summary) for rank in hit])
         return Verdict(kind="killed", summary=summary, evidence=[summary])

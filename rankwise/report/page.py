@@ -1,6 +1,5 @@
 """Writes a run's report.html."""
 
-import functools
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.findings import size
 from rankwise.diagnosis.stacks import stack_groups
 from rankwise.diagnosis.stragglers import read_timings
-from rankwise.diagnosis.wording import name_ranks
 from rankwise.report import charts
 from rankwise.results.files import read_json, read_lines, read_record, read_tail, write_atomically
 from rankwise.results.layout import RunDir
@@ -34,13 +32,15 @@ _EVENTS = {
 }
 
 
-@functools.cache
-def template(name: str) -> jinja2.Template:
-    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
-    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters.update(size=size, ranks=name_ranks)
-    environment.globals.update(plot=charts, headline=render.headline)
-    return environment.get_template(name)
+_environment = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_environment.filters.update(size=size)
+_environment.globals.update(plot=charts, headline=render.headline)
+template = _environment.get_template
 
 
 def write_page(path: Path, page: str, **context: Any) -> None:

@@ -102,6 +102,7 @@ class AttemptRecord:
     succeeded: bool = False
     """Every supervisor reported that its rank had exited 0. It stands in for exit records on a full disk."""
     staging_error: "StagingFailure | None" = None
+    warnings: list[str] = field(default_factory=list)
     launcher_exit: int | None = None
     interruption: Interruption | None = None
 

@@ -80,6 +80,6 @@ class OutputPump:
                     stamped = now
                 offset += len(clean)
             except OSError as error:
-                self.problem = f"output is being lost: {error}"
+                self.problem = f"evidence is being lost: {error}"
             if data is None:
                 return

@@ -12,6 +12,7 @@ SETTLE_S: dict[Failure, float] = {"cause": 1.0, "echo": 1.0, "timeout": 0.0}
 """After a failure: how long others get to fail too. After a mere echo, the cause may still be on its way."""
 DUMP_S: dict[Failure, float] = {"cause": 0.0, "echo": 1.5, "timeout": 7.5}
 """Then: how long to wait for the survivors' stacks, which are the only evidence if no cause has come."""
+MOST_WARNINGS = 16
 KILL_AFTER_S = 1.0
 ANSWER_S = 2.5 * HEARTBEAT_S
 """A supervisor that has said nothing for this long is not waited for, once the job is ending."""
@@ -57,8 +58,9 @@ class Referee:
         if moved or (by_activity and status.activity != before.activity):
             self._note_progress()
         for warning in status.warnings:
-            if warning not in before.warnings:
-                self._say("warning", f"{status.host}: {warning}")
+            if warning not in before.warnings and (told := f"{status.host}: {warning}") not in self._record.warnings:
+                self._record.warnings = [*self._record.warnings, told][-MOST_WARNINGS:]
+                self._say("warning", told)
         if status.failure and status.rank not in self._failures and not status.stopping:
             self._fail(status.rank, status.failure)
         if status.signal and not self._record.signalled:

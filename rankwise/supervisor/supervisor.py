@@ -275,6 +275,8 @@ class Supervisor:
             return self._hub.silent_s > (HEARTBEAT_S * 3 if self._orphaned() else HUB_PATIENCE_S)
 
         self._wait_until(lambda: mirror is None or mirror.caught_up or hub_lost())
+        if self._rank:
+            self._report_lost_evidence(self._rank)
         self._hub.update(phase="done", succeeded=self._record.succeeded)
         self._wait_until(lambda: self._hub.orders.release is not None or hub_lost())
         release = self._hub.orders.release

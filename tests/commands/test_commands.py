@@ -113,6 +113,34 @@ def test_a_bundle_reports_all_that_is_missing_and_reruns_without_its_project(loc
     assert done.returncode == 1 and "KeyError: 'the bug'" in done.stdout
 
 
+def test_a_crash_on_the_cluster_is_reproduced_from_its_bundle_without_the_data(login, testbed, local):
+    login.script(
+        """
+        import torch
+        from workflows.train.models import Transformer
+
+        class Brittle(Transformer):
+            def forward(self, tokens):
+                raise IndexError(f"no room for {tokens.shape[1]} positions of {tokens.dtype}")
+        """,
+        "mine.py",
+    )
+    login.script("some text to learn from. " * 999, "corpus.txt")
+    words = ("model._target_=mine.Brittle", "data.source=corpus.txt", "+data.context=24")
+    run = login.run("train", *SLURM, "cluster.ranks_per_node=1", f"stage.cache_dir={testbed.local}", *words)
+    login.rankwise("bundle", "-o", local.folder / "b.tar.gz")
+    summary = run.verdict["summary"]
+    shutil.rmtree(login.folder)
+
+    assert "corpus.txt" in local.rankwise("rerun", "b.tar.gz").stderr
+    assert local.rankwise("rerun", "b.tar.gz", "--stand-in", "run.dir=again").returncode == 1
+    assert (
+        Run(local.folder / "again").verdict["summary"]
+        == summary
+        == "IndexError: no room for 24 positions of torch.int64"
+    )
+
+
 def test_a_newer_format_gets_a_clear_message(local):
     (local.folder / "run.json").write_text('{"format": 99, "state": "failed"}')
     done = local.rankwise("status", ".")

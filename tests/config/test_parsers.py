@@ -72,6 +72,7 @@ def test_any_override_gives_values_or_a_refusal(text, multirun):
         ("a=[1,2],[3]", [[1, 2], [3]]),
         ("a=choice(x,'y,z')", ["x", "y,z"]),
         ("+args.v=3.10,007,true,4", ["3.10", "007", "true", 4]),
+        ("a=[env,A=1,n[1-2,5]]", [["env", "A=1", "n[1-2,5]"]]),
         ("a=é,ü", ["é", "ü"]),
     ],
 )

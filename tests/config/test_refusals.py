@@ -87,6 +87,24 @@ def test_text_needs_no_quotes(call):
     assert (config["cluster"]["hosts"], config["cluster"]["launcher"]) == ("n[1-4]", "mpi")
 
 
+def test_another_source_drops_the_groups_checksum(call):
+    def checksum(*words):
+        return yaml.safe_load(call("data=cifar10", *words, "--cfg", "job")[1])["data"]["checksum"]
+
+    assert checksum().startswith("md5:") and checksum("data.source=/mine") is None
+    assert checksum("data.checksum=md5:1", "data.source=/mine") == "md5:1"
+
+
+def test_a_config_written_for_hydra_main_composes(call, tmp_path):
+    (tmp_path / "net").mkdir()
+    for name, width in (("small", 1), ("wide", 9)):
+        (tmp_path / f"net/{name}.yaml").write_text(f"width: {width}")
+    defaults = "defaults: [net: small, _self_, override hydra/job_logging: disabled]"
+    (tmp_path / "app.yaml").write_text(defaults + "\nhydra: {run: {dir: x}}\nname: w${net.width}-${cluster.launcher}")
+    config = yaml.safe_load(call("-cd", ".", "-cn", "app", "+net=wide", "cluster=mpi", "--cfg", "job")[1])
+    assert config["name"] == "w9-mpi" and "hydra" not in config
+
+
 SITE = """# @package _global_
 cluster:
   launcher: slurm   # ours

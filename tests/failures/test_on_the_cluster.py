@@ -50,7 +50,7 @@ def cases():
         )
 
 
-@pytest.mark.parametrize(("fault", "way", "rank", "kind", "words"), cases())
+@pytest.mark.parametrize(("fault", "way", "rank", "kind", "words"), list(cases()))
 def test_a_torch_job(login, fault, way, rank, kind, words):
     limits = ["watch.hang_timeout_s=6", *["cluster.mem_gb=1.5"] * (fault == "host_oom")]
     run = start_way(login, way, *limits, "--", PROGRAMS / "faults.py", fault, rank).finish()
@@ -112,6 +112,25 @@ def test_slurms_hub_is_killed(login):
     run = started.finish()
     assert (run.status, run.record["state"], run.verdict["ranks"]) == (1, "failed", [])
     wait_for(lambda: not run.survivors())
+
+
+def test_the_users_mpirun_is_interrupted_while_ranks_linger(login):
+    script = login.script("import signal, time; signal.signal(15, signal.SIG_IGN); print('waiting'); time.sleep(600)")
+    started = start_way(login, "mpirun", "--", script)
+    wait_until_busy(started.run)
+    started.process.send_signal(signal.SIGINT)
+    run = started.finish()
+    wait_for(lambda: not run.survivors())
+    assert (run.record["state"], run.blame) == ("cancelled", ("cancelled", [], []))
+
+
+def test_a_node_is_powered_off_under_the_users_mpirun(login, testbed):
+    started = start_way(login, "mpirun", "--", TINY, "wait")
+    wait_until_busy(started.run)
+    testbed("kill", "n2")
+    run = started.finish()
+    wait_for(lambda: not run.survivors())
+    assert (run.verdict["kind"], run.verdict["hosts"]) == ("node_failure", ["n2"])
 
 
 @pytest.mark.parametrize("dead", ["n1", "n2"])
@@ -181,6 +200,7 @@ def test_a_full_dev_shm_is_told_from_a_full_disk(login, testbed):
         import os
         from multiprocessing.shared_memory import SharedMemory
         if os.environ["RANK"] == "3":
-            SharedMemory(create=True, size=8 << 20).buf[:] = bytes(8 << 20)
+            memory = SharedMemory(create=True, size=8 << 20)
+            memory.buf[:] = bytes(8 << 20)
     """)
     assert login.run("run", *MPI, "--", script).blame == ("shm_exhausted", [3], ["n2"])

@@ -124,7 +124,7 @@ def test_a_user_who_is_not_root(testbed, shared_folder, overrides):
 
 
 def test_a_prefix_and_setup_wrap_each_supervisor(login):
-    wrapping = ("cluster.prefix=[env,BOXED=1]", "cluster.setup=export FROM_SETUP=${UNSET:-default}")
+    wrapping = ("cluster.prefix=[unshare,--mount,env,BOXED=1]", "cluster.setup=export FROM_SETUP=${UNSET:-default}")
     for way in ("slurm", "mpi"):
         env = environment(start_way(login, way, *wrapping, "--", TINY).finish(), 3)
         assert (env["BOXED"], env["FROM_SETUP"]) == ("1", "default")

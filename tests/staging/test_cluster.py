@@ -148,7 +148,7 @@ def mid_broadcast(testbed, login, cache):
     """A job whose links are so slow that it is still copying."""
     source = write_files(login.folder / "set", {"a.bin": noise(64 << 20)})
     testbed("shape", "16mbit")
-    arguments = ("stage", *THREE_NODES, cache, f"data.source={source}", "watch.node_timeout_s=8")
+    arguments = ("stage", *THREE_NODES, cache, f"data.source={source}")
     job = login.start(*arguments)
     wait_for(lambda: list(testbed.disk("n3").glob("rankwise-*/tmp/*/data/a.bin")))
     return job, arguments, source

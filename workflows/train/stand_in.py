@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rankwise.results.files import write_json
 from rankwise.supervisor import link
-from rankwise.training import ranks
+from rankwise.training import randomness, ranks
 
 
 def record(dataset: Any, held_out: Any | None) -> None:
@@ -15,11 +15,13 @@ def record(dataset: Any, held_out: Any | None) -> None:
     evidence = link.rank_dir()
     if evidence is None or ranks.rank() != 0:
         return
-    with torch.random.fork_rng(devices=[]):
-        try:
-            parts = [torch.as_tensor(part) for part in dataset[0]]
-        except Exception:  # A sample of another form, or a broken one, is for training itself to find.
-            return
+    generators = randomness.capture()  # Only this rank takes the sample, and all must draw the same first weights.
+    try:
+        parts = [torch.as_tensor(part) for part in dataset[0]]
+    except Exception:  # A sample of another form, or a broken one, is for training itself to find.
+        return
+    finally:
+        randomness.restore(generators)
     classes = getattr(dataset, "num_classes", None) or len(getattr(dataset, "classes", ())) or None
     described = [
         {

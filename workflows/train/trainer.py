@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from rankwise import training
 from rankwise.training import randomness, ranks, tensors, timing
-from workflows.train import components, objective, strategies
+from workflows.train import components, objective, stand_in, strategies
 from workflows.train.batches import Batch, held_out_batches, training_batches
 from workflows.train.config import Settings
 from workflows.train.precision import Precision
@@ -23,6 +23,7 @@ class Trainer:
         self.settings, self.device = settings, device
         randomness.seed(settings.train.seed)  # Alike on all ranks, for the same split and the same first weights.
         self.dataset, self.held_out = components.build_datasets(settings)
+        stand_in.record(self.dataset, self.held_out)
         model = components.build_model(settings, self.dataset)
         self.size = sum(parameter.numel() for parameter in model.parameters())
         self.model = strategies.distribute(model, settings.strategy, device)
