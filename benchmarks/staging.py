@@ -158,8 +158,9 @@ def small_files() -> Iterator[Row]:
             "from shared storage": lambda to: seconds(b.stage(b.folder / "set", 1, to)),
         }
         # Nothing is deleted between runs: ext4 is slow to create files just after it has freed many.
-        times = {name: way(f"copy-{number}") for number, (name, way) in enumerate(ways.items())}
-        tar, rsync = min(times.pop("tar pipe"), ways["tar pipe"]("again")), times.pop("rsync")
+        rounds = [{name: way(f"copy-{turn}-{n}") for n, (name, way) in enumerate(ways.items())} for turn in range(3)]
+        times = {name: min(each[name] for each in rounds) for name in ways}
+        tar, rsync = times.pop("tar pipe"), times.pop("rsync")
         yield "50,000 files of 4 KiB: tar pipe", f"{tar:.1f} s", ""
         yield "50,000 files of 4 KiB: rsync -a", f"{rsync:.1f} s", ""
         for name, taken in times.items():
@@ -185,7 +186,7 @@ def memory() -> Iterator[Row]:
         yield compare(b, "500,000 empty files to 1 node", tenth, b.folder / "whole", 1)
 
 
-PARTS = {part.__name__: part for part in (broadcast, small_files, memory)}
+PARTS = {part.__name__: part for part in (small_files, broadcast, memory)}
 
 
 def measure() -> list[Row]:

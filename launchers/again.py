@@ -1,6 +1,5 @@
 """Runs a stored job again: in the same directory (resume), or as a new run (rerun)."""
 
-import copy
 import dataclasses
 import os
 import shutil
@@ -49,7 +48,7 @@ def _moved_cluster(job: Job, new: dict[str, Any]) -> dict[str, Any]:
 
 def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[str, Any]:
     """The frozen config with overrides. Choosing a group replaces its section, and sets what else its file sets."""
-    config: dict[str, Any] = map_text(copy.deepcopy(job.config), schema.literal)
+    config: dict[str, Any] = map_text(schema.untag_keys(job.config), schema.literal)
     config["run"].update(dir=None, dry=False, wait=True)
     if config["cluster"]["launcher"] == "local":  # An attached job had the shape that its launcher gave it.
         config["cluster"].update(nodes=None, ranks_per_node=job.world_size)

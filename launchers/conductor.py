@@ -98,6 +98,7 @@ class Conductor:
         self.record = self.hub.record
         self._job, self._run, self._launch, self._signals = job, run, launch, signals
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._not_ours = processes.children()  # Such as the tee in `> >(tee log)`, which a shell leaves us.
         self._next_publish = 0.0
         self._published_size = 0
 
@@ -177,12 +178,13 @@ class Conductor:
         for process in self._processes:
             process.terminate()
         self._wait_for_exits(EXIT_PATIENCE_S)
-        processes.end_descendants(grace_s=0.2)
+        processes.end_descendants(grace_s=0.2, spare=self._not_ours)
         self.hub.close()
         if said is not None:
             # From here on a launcher only complains that we ended the job, which would blame a bystander.
             with contextlib.suppress(OSError):
                 os.truncate(self.attempt.launcher_log, said)
+            self._job.secrets(hub_key=self.hub.ticket.key).scrub_file(self.attempt.launcher_log)
 
     def _wait_for_exits(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

@@ -11,7 +11,7 @@ from launchers import runs
 from launchers.slurm import queue, reconcile
 from rankwise.errors import Refused
 from rankwise.results.layout import RunDir
-from rankwise.results.records import Interruption, Owner
+from rankwise.results.records import Interruption, Owner, RunRecord
 from rankwise.supervisor.client import HubClient, HubLost
 from rankwise.supervisor.protocol import Ticket
 
@@ -31,9 +31,14 @@ def is_gone(owner: Owner | None) -> bool:
         return True
 
 
+def _is_elsewhere(record: RunRecord) -> bool:
+    return bool(record.job_id and record.cluster and record.cluster != queue.cluster_name())
+
+
 def refresh(all_runs: Sequence[RunDir]) -> dict[str, queue.JobState]:
     """Conclude those that are over but could not say so. Returns Slurm's word on the jobs that it was asked about."""
     records = [(run, record) for run in all_runs if not (record := runs.read(run)).finished]
+    records = [(run, record) for run, record in records if not _is_elsewhere(record)]
     states = {}
     if job_ids := [record.job_id for _, record in records if record.job_id]:
         with contextlib.suppress(queue.Unreachable):
@@ -77,6 +82,8 @@ def cancel(all_runs: Sequence[RunDir], patience_s: float = 30) -> int:
     """Cancel those that have not finished, wait for them to say so, and return how many that was."""
     refresh(all_runs)
     live = [(run, record) for run in all_runs if not (record := runs.read(run)).finished]
+    if elsewhere := next((record for _, record in live if _is_elsewhere(record)), None):
+        raise Refused(f"Job {elsewhere.job_id} is on the cluster {elsewhere.cluster}, which does not answer here.")
     if job_ids := [record.job_id for _, record in live if record.launcher == "slurm" and record.job_id]:
         for run, _ in live:
             with runs.editing(run) as record:

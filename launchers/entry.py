@@ -69,8 +69,9 @@ def _run(workflow: Workflow, arguments: command_line.Arguments, task: attach.Tas
             print(runs.as_yaml(Secrets(os.environ, {"config": config}).conceal(config)), end="")
         return SUCCEEDED
     settings, cluster = schema.load(Run, config.get("run"), "run"), config.get("cluster")
-    if task and task.size == 1 and isinstance(cluster, dict) and cluster.get("launcher") != "local":
-        task = None  # A lone task that names a cluster is there to submit.
+    if task and task.size == 1 and isinstance(cluster, dict):
+        asks_for_more = cluster.get("launcher") != "local" or cluster.get("ranks_per_node") not in (None, 1)
+        task = None if asks_for_more else task  # Then a lone task is there to launch the job, not to be it.
     tag = task.step if task and task.launcher == "srun" else None
     run = RunDir(runs.path_for(workflow.name, settings.dir, tag))
     if task and follows:

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.diagnosis.render import culprits, render
 from rankwise.diagnosis.runs import shown
-from rankwise.results.files import Tail, read_json
+from rankwise.results.files import Tail, read_json, read_tail
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.verdict import Verdict
+from rankwise.secrets import Secrets
 
 if TYPE_CHECKING:
     from launchers.progress import StagingBar
@@ -79,6 +80,8 @@ class Follower:
     def _show_event(self, event: dict[str, Any]) -> None:
         if "message" in event:
             say(event["message"])
+        if event["event"] == "started" and (said := read_tail(self._attempt.launcher_log, 2000).strip()):
+            say(f"While starting:\n{Secrets(os.environ).scrub(said)}")  # Such as a failing line of cluster.setup.
         if event["event"] == "stall":
             from rankwise.diagnosis.judge import judge_stall
 

@@ -39,7 +39,8 @@ def shape(cluster: Cluster) -> int:
 def _launch(job: Job) -> Launch:
     cluster = cluster_of(job)
     if cluster.mpi:
-        return Launch([mpirun.command(cluster, {"localhost": job.world_size})], one_host=True)
+        command = mpirun.command(cluster, {"localhost": job.world_size})
+        return Launch([command], one_host=True, forwarded=dict(os.environ))
     argv = direct.after_setup(cluster, supervisor_command(RANK_VARIABLE, prefix=cluster.prefix))
     return Launch([Command(argv, {RANK_VARIABLE: str(rank)}) for rank in range(job.world_size)], one_host=True)
 

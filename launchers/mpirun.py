@@ -43,14 +43,16 @@ def command(cluster: Cluster, slots: Mapping[str, int]) -> Command:
     program = _find(program) or program
     version, cpus = _version(program), cluster.cpus_per_rank
     hosts, size = ",".join(f"{host}:{count}" for host, count in slots.items()), str(sum(slots.values()))
+    passed_on = [TICKET_VARIABLE, *filter(os.environ.__contains__, _NEEDED_TO_START)]  # The hub passes on the rest.
     if "HYDRA" in version or "Intel" in version:
         rank_variable = "PMI_RANK"
         options = ["-n", size, "-hosts", hosts, *(["-bind-to", f"core:{cpus}"] if cpus else []), "-wdir", "/"]
+        options += ["-genvlist", ",".join(passed_on)]
     else:
         rank_variable = "OMPI_COMM_WORLD_RANK"
         options = ["-np", size, "-H", hosts, *_open_mpi_binding(slots, cpus), "--wdir", "/"]
         options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        for name in (TICKET_VARIABLE, *filter(os.environ.__contains__, _NEEDED_TO_START)):
+        for name in passed_on:
             options += ["-x", name]
     # The working directory may not exist on every node, which mpirun would take badly. Supervisors see to it.
     task = direct.after_setup(cluster, supervisor_command(rank_variable, prefix=cluster.prefix))

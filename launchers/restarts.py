@@ -6,7 +6,7 @@ from launchers import runs
 from rankwise.job import Job
 from rankwise.results.files import read_record
 from rankwise.results.layout import AttemptDir, RunDir
-from rankwise.results.records import ExitRecord
+from rankwise.results.records import AttemptRecord, ExitRecord
 from rankwise.results.verdict import Verdict
 
 HOST_FAULTS = ("node_failure", "gpu_hardware", "network")
@@ -65,7 +65,9 @@ def _saved(attempt: AttemptDir) -> bool:
 def decide_for(job: Job, run: RunDir, verdict: Verdict) -> Decision:
     """`verdict` is on the last attempt. If the run ends here, it gains the reason."""
     record, attempts = runs.read(run), run.attempts()
-    if record.cancelled:
+    last = read_record(attempts[-1].record, AttemptRecord)
+    # The verdict may be on an error that came before the cancellation.
+    if record.cancelled or (last and last.interruption and last.interruption.kind == "cancelled"):
         return Decision(False)
     first = record.first_attempt
     earlier = [(read_record(a.verdict, Verdict), a) for a in attempts[:-1] if a.number >= first]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rankwise import schema
 from rankwise.diagnosis.runs import judge_run
 from rankwise.errors import Refused
 from rankwise.job import Job
@@ -66,7 +67,7 @@ def as_yaml(config: dict[str, Any]) -> str:
     import yaml
 
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(schema.untag_keys(config), Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
 def save_job(job: Job, run: RunDir) -> None:
@@ -136,7 +137,8 @@ def editing(run: RunDir) -> Iterator[RunRecord]:
 def note_start(run: RunDir, attempt: int, job_id: str | None = None) -> None:
     with editing(run) as record:
         record.state, record.attempts, record.owner = "running", attempt, me()
-        record.job_id = job_id or record.job_id
+        if job_id:
+            record.job_id, record.cluster = job_id, os.environ.get("SLURM_CLUSTER_NAME", record.cluster)
 
 
 def note_unseen_end(

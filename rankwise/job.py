@@ -26,13 +26,15 @@ class Run:
     start_timeout_s: float = 300
     max_code_mb: float = 100
     """The largest snapshot of the user's code. 0 takes none."""
-    warning_signal: str = "USR2"
+    warning_signal: str | None = "USR2"
     env: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         schema.require_at_least(0, "run", max_restarts=self.max_restarts, max_requeues=self.max_requeues)
         schema.require_at_least(0, "run", max_code_mb=self.max_code_mb)
         schema.require_at_least(1, "run", start_timeout_s=self.start_timeout_s)
+        if self.warning_signal is None:
+            return
         self.warning_signal = self.warning_signal.upper().removeprefix("SIG")
         if self.warning_signal not in (choices := ("USR1", "USR2", "TERM", "INT", "HUP")):
             raise Refused(
@@ -40,8 +42,8 @@ class Run:
             )
 
     @property
-    def warning(self) -> signal.Signals:
-        return signal.Signals[f"SIG{self.warning_signal}"]
+    def warning(self) -> signal.Signals | None:
+        return signal.Signals[f"SIG{self.warning_signal}"] if self.warning_signal else None
 
 
 @dataclass

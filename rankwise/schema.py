@@ -2,15 +2,18 @@
 
 import dataclasses
 import functools
+import json
 import re
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from rankwise.errors import Refused, nearest
 
 T = TypeVar("T")
 
+_KEY_TAG = "<key>"
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -87,8 +90,25 @@ def _convert_dataclass(cls: Any, data: dict[str, Any], key: str, lenient: bool) 
 def require_at_least(minimum: float, section: str, **values: float | None) -> None:
     """Refuse the first of `values` that is below `minimum`. None means unset, and passes."""
     for name, value in values.items():
+        if value == float("inf"):
+            raise Refused(f"{section}.{name} cannot be infinite. For no limit, where there may be none, use null.")
         if value is not None and not value >= minimum:
             raise Refused(f"{section}.{name} must be at least {minimum:g}, not {value:g}.")
+
+
+def tag_keys(data: Any) -> Any:
+    """JSON would turn the key 0 into "0". A tagged key survives it, and `untag_keys` brings it back."""
+    return _map_keys(data, lambda key: key if isinstance(key, str) else f"{_KEY_TAG}{json.dumps(key)}")
+
+
+def untag_keys(data: Any) -> Any:
+    return _map_keys(data, lambda key: json.loads(key[len(_KEY_TAG) :]) if str(key).startswith(_KEY_TAG) else key)
+
+
+def _map_keys(data: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(data, dict):
+        return {change(key): _map_keys(value, change) for key, value in data.items()}
+    return [_map_keys(item, change) for item in data] if isinstance(data, list) else data
 
 
 def literal(text: str) -> str:

@@ -5,10 +5,12 @@ credentials in a URL. In the stored job each is replaced by `<secret:NAME>`, and
 NAME instead. That is how a queued job gets it back, and how a resumed one asks for it.
 """
 
+import contextlib
 import functools
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from rankwise.errors import Refused
@@ -25,7 +27,7 @@ _NAME = re.compile(
 _VARIABLE = re.compile(r"_(?:KEY|PWD|PAT|JWT|DSN|COOKIE|WEBHOOK(?:_URL)?|CONNECTION_STRING)$")
 _TOKENIZER = re.compile(r"(?:bos|eos|pad|unk|sep|cls|mask|start|end|stop|special|per)[_-]token", re.I)
 _IN_URL = (
-    re.compile(r"(?<=://)([^\s/@'\"<>:]*:[^\s/'\"<>]+|[^\s/@'\"<>:]{16,})(?=@)"),
+    re.compile(r"(?<=://)([^\s/@'\"<>:]*:[^\s/'\"<>]+|[^\s/@'\"<>:]{16,})(?=@(?!sha256:))"),
     re.compile(rf"[?&](?:[\w-]{{0,30}}(?:{_WORDS}|signature)|sig|key|auth)=([^\s&'\"<>]+)", re.I),
 )
 _ASSIGNED = re.compile(r"(?<![\w.-])([\w.-]{1,80})=['\"]?([^\s'\"&<>$`]{6,})")
@@ -38,7 +40,8 @@ def is_secret_name(name: str) -> bool:
 
 
 def _is_worth_hiding(value: str) -> bool:
-    return len(value) >= SHORTEST and not (value.startswith("/") and os.path.exists(value))
+    special_token = value[:1] + value[-1:] in ("<>", "[]")
+    return len(value) >= SHORTEST and not special_token and not (value.startswith("/") and os.path.exists(value))
 
 
 def _within(text: str) -> Iterator[str]:
@@ -64,6 +67,14 @@ def _in_data(data: Any, name: str) -> Iterator[tuple[str, str]]:
             yield name, data
         else:
             yield from ((name, value) for value in _within(data))
+
+
+def digits_as_text(data: Any, name: str = "") -> Any:
+    """A password that is all digits was read as a number, and only text can be concealed. A token's id is a number."""
+    if isinstance(data, dict):
+        return {key: digits_as_text(value, str(key)) for key, value in data.items()}
+    is_secret = type(data) is int and is_secret_name(name) and "token" not in name.lower()
+    return str(data) if is_secret and _is_worth_hiding(str(data)) else data
 
 
 def map_text(data: Any, change: Callable[[str], str]) -> Any:
@@ -126,6 +137,12 @@ class Secrets:
         if b"://" in data:
             return _scrub_urls(data.decode("latin-1")).encode("latin-1")
         return data
+
+    def scrub_file(self, path: Path) -> None:
+        """For the short logs that other programs write, where `set -x` may have shown a secret."""
+        with contextlib.suppress(OSError):
+            if (clean := self.scrub_output(data := path.read_bytes())) != data:
+                path.write_bytes(clean)
 
     def unfinished(self, data: bytes) -> int:
         """How many bytes at the end of `data` may be the first part of a secret."""

@@ -26,6 +26,7 @@ from launchers.config.source import ForgivingSource
 from launchers.sweep.settings import Sweep
 from rankwise.errors import Refused, nearest
 from rankwise.job import Debug, Run, Watch
+from rankwise.secrets import digits_as_text
 from rankwise.staging.plan import Settings
 
 _OPTIONAL_GROUPS = ("cluster", "debug")
@@ -124,6 +125,7 @@ class Composer:
 
 
 def resolve(config: dict[str, Any]) -> dict[str, Any]:
+    config = digits_as_text(config)
     if not any(mark in repr(config) for mark in ("${", "???")):
         return config
     try:

@@ -95,7 +95,7 @@ def make_job(request: Request, config: dict[str, Any]) -> Job:
         watch=schema.load(Watch, config.get("watch"), "watch"),
         debug=schema.load(Debug, config.get("debug"), "debug"),
         staging=staging,
-        config={**config, "cluster": vars(cluster)},
+        config=schema.tag_keys({**config, "cluster": vars(cluster)}),
         workflow={**vars(workflow), "config_dirs": request.config_dirs},
         paths=sorted(filter(os.path.exists, named_paths(config, workflow.command, cwd))),
     )
@@ -109,7 +109,10 @@ def _shape(request: Request, cluster: Cluster, run: Run) -> int:
         return backends.of(cluster).shape(cluster)
     if run.max_restarts:
         raise Refused("run.max_restarts needs a launch of our own, and this job was started by yours. Remove it.")
-    return request.attached_ranks
+    size, per_node = request.attached_ranks, cluster.ranks_per_node
+    if per_node and (size % per_node or size != per_node * (cluster.nodes or size // per_node)):
+        raise Refused(f"Your launcher started {size} tasks, which cluster.nodes and .ranks_per_node contradict.")
+    return size
 
 
 def named_paths(config: dict[str, Any], command: list[str], cwd: Path) -> set[str]:

@@ -23,7 +23,7 @@ def python_command(command: list[str]) -> list[str]:
 
 def with_args(command: list[str], args: dict[str, Any]) -> list[str]:
     """The command with each `+args.NAME=VALUE` appended."""
-    if not command:
+    if not command or not command[0]:
         raise Refused("There is nothing to run. End the line with -- SCRIPT, or with -- -m MODULE.")
     for name, value in args.items():
         values = [] if value is None else value if isinstance(value, list) else [value]

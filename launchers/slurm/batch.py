@@ -54,6 +54,7 @@ def run_attempt(run: RunDir) -> int:
         return 1
     if record.finished:  # Slurm requeued it by itself, after it had ended for good.
         return int(record.state != "succeeded")
+    job.secrets().scrub_file(reconcile.batch_log_path(run, job_id))  # cluster.setup has run, and may have shown one.
     print(reconcile.START_MARK, flush=True)
     cluster = cluster_of(job)
     nodes = hosts.expand(os.environ["SLURM_JOB_NODELIST"])

@@ -29,7 +29,7 @@ def check(cluster: Cluster) -> None:
                 f"cluster=slurm needs {program}, which is not on the PATH. "
                 "Run this on a login node, or leave out cluster=slurm to run on this machine."
             )
-    if not (rows := _nodes()) or "clusters" in cluster.sbatch:
+    if not (rows := _nodes()):
         return
     partitions = {row[0].rstrip("*") for row in rows}
     wanted = cluster.partition.split(",") if cluster.partition else sorted(partitions)

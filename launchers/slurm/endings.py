@@ -28,7 +28,7 @@ def explain(job_id: str, record: AttemptRecord, log: str, state: str = "") -> In
     if record.ended is None:  # The hub died without a word.
         dead = queue.unresponsive(hosts) if hosts else []
         return Interruption("node_failure", "Slurm has lost touch with it", dead) if dead else None
-    if not (record.signalled or record.warned or record.interruption):
+    if not (record.signalled or record.interruption):
         return None
     job = queue.details(job_id)
     if job.get("PreemptTime", "None") != "None":
@@ -37,4 +37,4 @@ def explain(job_id: str, record: AttemptRecord, log: str, state: str = "") -> In
         return _TIME_LIMIT
     if record.interruption or (record.signalled and job.get("JobState", "RUNNING") != "RUNNING"):
         return _CANCELLED
-    return None if record.signalled else _TIME_LIMIT
+    return None

@@ -1,6 +1,8 @@
 """Asks Slurm about jobs. squeue knows them while they last, and sacct, where a site has it, for longer."""
 
+import functools
 import os
+import re
 import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +37,11 @@ class JobState:
 
 def ask(*argv: str, timeout_s: float = 60) -> str:
     # These variables would filter or reshape the answer.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SINFO_", "SACCT_"))}
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("SQUEUE_", "SINFO_", "SACCT_", "SCANCEL_"))
+    }
     try:
         done = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=timeout_s, env=env)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -76,6 +82,20 @@ def _accounted(job_ids: list[str]) -> dict[str, JobState]:
     found = {job_id: JobState(state.split()[0], nodes=nodes) for job_id, state, nodes in rows if state}
     # The database lags. A job that the controller has dropped is over, whatever it says.
     return {job_id: state for job_id, state in found.items() if state.phase == "ended"}
+
+
+@functools.cache
+def configuration() -> str:
+    """Empty if Slurm does not say."""
+    try:
+        return ask("scontrol", "show", "config", timeout_s=10)
+    except Unreachable:
+        return ""
+
+
+def cluster_name() -> str | None:
+    found = re.search(r"^ClusterName\s*= (\S+)", configuration(), re.M)
+    return found[1] if found else None
 
 
 def details(job_id: str) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Finishes the record of a Slurm job that could not do so itself: its node died, or it never started."""
 
 import contextlib
+from pathlib import Path
 
 from launchers import restarts, runs
 from launchers.slurm import endings, queue
@@ -16,11 +17,13 @@ _NEVER_STARTED = (
 )
 
 
+def batch_log_path(run: RunDir, job_id: str) -> Path:
+    return (SweepDir(run.path.parent) if "_" in job_id else run).scheduler / f"{job_id}.log"
+
+
 def batch_log(run: RunDir, job_id: str) -> str:
     """What Slurm and the batch script have printed since the job last started."""
-    name = f"{job_id}.log"
-    text = read_tail(run.scheduler / name) or read_tail(SweepDir(run.path.parent).scheduler / name)
-    return text.rpartition(START_MARK)[2]
+    return read_tail(batch_log_path(run, job_id)).rpartition(START_MARK)[2]
 
 
 def settle_lost_attempt(run: RunDir, job_id: str, state: str = "") -> restarts.Decision:

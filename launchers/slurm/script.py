@@ -25,12 +25,14 @@ _OURS = {
     "ntasks-per-node": "cluster.ranks_per_node",
     "cpus-per-task": "cluster.cpus_per_rank",
     "gpus-per-task": "cluster.gpus_per_node, since binding a task to one GPU breaks set_device(LOCAL_RANK)",
+    "clusters": "a login node of that cluster",
     "array": "-m, to sweep",
     "output": "run.dir",
     "error": "run.dir",
     "no-kill": "run.max_restarts, since a job that keeps running without its batch host never ends",
     "signal": "cluster.warning_s and run.warning_signal",
 }
+_VARIABLE_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE", "array": "ARRAY_INX", "requeue": "NO_REQUEUE"}
 _OF_THE_ENCLOSING_JOB = re.compile(r"(SLURM|SLURMD|SRUN|PMI|PMIX)_(?!CONF|JWT|CLUSTERS|MPI_TYPE).*")
 
 
@@ -84,6 +86,9 @@ class Script(submitit.SlurmExecutor):
             setup = [f'eval "${_SETUP_VARIABLE}"  # cluster.setup holds a secret, so it travels in the environment.']
         log = folder / ("%A_%a.log" if "array" in more_options else "%j.log")
         chosen = {"job-name": name, **options(cluster), "output": log, **more_options}
+        # A variable in the user's profile would beat the script's line.
+        names = [*chosen, "error", "array", "wait", "open-mode", "clusters"]
+        self._overruled = [f"SBATCH_{_VARIABLE_NAMES.get(name, name.upper().replace('-', '_'))}" for name in names]
         # submitit's own defaults are named with underscores: the same names replace them.
         chosen = {key if key == "open-mode" else key.replace("-", "_"): value for key, value in chosen.items()}
         self.update_parameters(
@@ -101,7 +106,7 @@ class Script(submitit.SlurmExecutor):
         """Submit it, and return the job's id."""
         self.folder.mkdir(parents=True, exist_ok=True)
         try:
-            with _environment(self._variables):
+            with _environment(self._variables, self._overruled):
                 job_id = self._submit_command(_command(batch_arguments)).job_id
         except (submitit.core.utils.FailedJobError, submitit.core.utils.FailedSubmissionError) as error:
             raise Refused(f"Slurm refused the job: {' '.join(str(error).split())}") from None
@@ -116,11 +121,11 @@ def _command(arguments: tuple[object, ...]) -> str:
 
 
 @contextlib.contextmanager
-def _environment(added: dict[str, str]) -> Iterator[None]:
+def _environment(added: dict[str, str], removed: list[str]) -> Iterator[None]:
     """sbatch passes on its environment. Inside another job, that job's variables would reshape this one."""
     before = dict(os.environ)
-    for name in filter(_OF_THE_ENCLOSING_JOB.fullmatch, before):
-        del os.environ[name]
+    for name in (*filter(_OF_THE_ENCLOSING_JOB.fullmatch, before), *removed):
+        os.environ.pop(name, None)
     os.environ.update(added)
     try:
         yield

@@ -48,8 +48,9 @@ def check(job: Job) -> None:
 
 def submit(job: Job, run: RunDir) -> None:
     job_id = _script(job, run).send(run.path)
+    cluster_name = queue.cluster_name()
     with runs.editing(run) as record:
-        record.job_id = job_id
+        record.job_id, record.cluster = job_id, cluster_name
     say(f"Submitted Slurm job {job_id}.")
 
 

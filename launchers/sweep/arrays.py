@@ -38,11 +38,7 @@ class Array:
 
 
 def _largest_array() -> int:
-    try:
-        config = queue.ask("scontrol", "show", "config")
-    except queue.Unreachable:
-        return DEFAULT_MAX_ARRAY_SIZE
-    limits = map(int, re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", config, re.M))
+    limits = map(int, re.findall(r"(?:^MaxArraySize\s*= |max_array_tasks=)(\d+)", queue.configuration(), re.M))
     return max(1, min(limits, default=DEFAULT_MAX_ARRAY_SIZE))
 
 
@@ -104,7 +100,7 @@ def _note_job(sweep: SweepDir, token: str, job_id: str) -> None:
     for task, name in enumerate(trials):
         with runs.editing(sweep.trial(name)) as trial:
             if trial.submission == token:
-                trial.job_id = f"{job_id}_{task}"
+                trial.job_id, trial.cluster = f"{job_id}_{task}", queue.cluster_name()
 
 
 def recover(sweep: SweepDir) -> None:

@@ -42,6 +42,10 @@ def _plan(request: Request, composer: Composer, choices: list[list[Override]]) -
             raise Refused(f"Trial {number} ({which}): {error}\nNothing was started.") from None
         words = [str(override) for override in chosen if override.key != "run.dir"]
         planned.append((Trial(str(number), *job.secrets().conceal([words, settings])), job))
+    secrets: dict[str, str] = {}
+    for name, value in (pair for _, job in planned for pair in job.secrets().variables.items()):
+        if secrets.setdefault(name, value) != value:
+            raise Refused(f"A secret ({name}) differs between trials, and none can be stored. Start a sweep for each.")
     if len({cluster_of(job).launcher for _, job in planned}) > 1:
         raise Refused("The trials of one sweep must have one launcher. Start a sweep for each cluster.")
     return planned

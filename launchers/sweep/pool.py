@@ -87,6 +87,9 @@ def run(sweep: SweepDir, record: SweepRecord, jobs: dict[str, Job], announce: Ca
                 elif len(signals.ending) > told:
                     process.send_signal(signals.ending[-1])
             told = len(signals.ending)
+        for name in waiting:
+            if not runs.read(sweep.trial(name)).finished:
+                control.cancel_unstarted(sweep.trial(name))
 
 
 def _run_trial(directory: str, *own_hosts: str) -> None:

@@ -37,7 +37,7 @@ def root_of(start: Path, cwd: Path) -> Path | None:
     if start.is_relative_to(Path(os.__file__).resolve().parent):
         return None
     folder = start if start.is_dir() else start.parent
-    if (top := _git(folder, "rev-parse", "--show-toplevel")) and _git(folder, "check-ignore", "-q", str(start)) is None:
+    if top := _git(folder, "rev-parse", "--show-toplevel"):
         return Path(os.fsdecode(top.rstrip(b"\n")))
     return cwd if folder.is_relative_to(cwd) and cwd not in (Path.home(), Path(cwd.root), Path("/tmp")) else folder
 
@@ -66,7 +66,7 @@ def _tracked(root: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
 
 def _loose(root: Path, start: Path, skip: Callable[[Path], bool]) -> list[Path]:
     """Without git nothing marks the data, so: the sources, and the small files, nearest first, up to a count."""
-    found, folders, seen = [start] if start.is_file() else [], [start.parent, root], 0
+    found, folders, seen = [start] if start.is_file() else [], [start if start.is_dir() else start.parent, root], 0
     for folder in folders:
         try:
             entries = sorted(folder.iterdir()) if seen < 10 * MOST_LOOSE_FILES else []
@@ -101,7 +101,9 @@ def freeze(
             )
         return judged[path]
 
-    files = list(_tracked(root, skip)) if (root / ".git").exists() else _loose(root, start.resolve(), skip)
+    files, start = list(_tracked(root, skip)) if (root / ".git").exists() else [], start.resolve()
+    if not any(path.is_relative_to(start) for path in files):  # There is no git, or it ignores the program.
+        files = list(dict.fromkeys(files + _loose(start.parent if files else root, start, skip)))
     _check_size(root, files, max_mb)
     withheld = []
     with tarfile.open(archive, "w") as tar:

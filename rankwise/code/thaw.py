@@ -7,11 +7,25 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+_SOURCE = (".py", ".so", ".yaml", ".yml", ".toml")
 
-def is_unchanged(archive: Path, root: Path) -> bool:
+
+def written_by_the_job(archive: Path, root: Path, attempts: list[list[float]]) -> set[str]:
+    """Files other than sources that changed while an earlier attempt ran. The frozen copy would undo its work."""
+    names = set()
+    with tarfile.open(archive) as tar:
+        for name in tar.getnames() if attempts else []:
+            with contextlib.suppress(OSError):
+                changed = (root / name).stat().st_mtime
+                if not name.endswith(_SOURCE) and any(began <= changed <= ended for began, ended in attempts):
+                    names.add(name)
+    return names
+
+
+def is_unchanged(archive: Path, root: Path, outputs: set[str]) -> bool:
     """Whether this node has the project just as it was frozen. It then runs in place, with its usual `__file__`."""
     with tarfile.open(archive) as tar:
-        return all(_matches(tar, member, root / member.name) for member in tar)
+        return all(_matches(tar, member, root / member.name) for member in tar if member.name not in outputs)
 
 
 def _matches(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> bool:
@@ -27,14 +41,16 @@ def _matches(tar: tarfile.TarFile, member: tarfile.TarInfo, path: Path) -> bool:
         return False
 
 
-def unpack(archive: Path, root: Path, folder: Path) -> None:
+def unpack(archive: Path, root: Path, folder: Path, outputs: set[str]) -> None:
     """Unpack into `folder`, unless another node has. What was left out, such as ignored data, is linked to."""
     if folder.exists():
         return
     scratch = Path(tempfile.mkdtemp(dir=folder.parent, prefix=f".{folder.name}-"))
     try:
         with tarfile.open(archive) as tar:
-            members = [m for m in tar if not (m.name.startswith("/") or ".." in Path(m.name).parts)]
+            members = [
+                m for m in tar if not (m.name.startswith("/") or ".." in Path(m.name).parts or m.name in outputs)
+            ]
             # Links come last, so that nothing is written through one.
             for member in sorted(members, key=tarfile.TarInfo.issym):
                 _extract(tar, member, scratch)

@@ -59,6 +59,7 @@ class _Trial:
             self._interruption,
             self._lost_supervisors,
             self._signal,
+            self._took_the_warning,
             self._stuck,
             self._launchers_word,
             self._leftovers,
@@ -165,7 +166,7 @@ class _Trial:
             )
         verdict = Verdict(kind=interruption.kind, summary=interruption.detail, evidence=[interruption.detail])
         if self.record.stalled and (stall := self.stall()):
-            if stall.kind not in ("hang", "unknown"):
+            if interruption.kind == "time_limit" and stall.kind not in ("hang", "unknown"):
                 return replace(stall, notes=[*stall.notes, f"Later: {interruption.detail}."])
             who = f"{name_ranks(stall.ranks)} " if stall.ranks else ""
             verdict.notes.append(f"It had stopped making progress: {who}{stall.summary}.")
@@ -208,6 +209,15 @@ class _Trial:
         if 0 < len(hit) < len(self.evidence.ranks) or len(self.evidence.ranks) == 1 == len(hit):
             return self._blame([Finding(rank.rank, "killed", summary) for rank in hit])
         return Verdict(kind="killed", summary=summary, evidence=[summary])
+
+    def _took_the_warning(self) -> Verdict | None:
+        left = [
+            rank.rank for rank in self.evidence.ranks if rank.exit and rank.exit.interrupted and rank.exit.succeeded
+        ]
+        if not (self.record.warned and left):
+            return None
+        summary = f"{name_ranks(left)} exited 0 after the warning signal, which is taken as stopping early"
+        return Verdict(kind="time_limit", summary=summary, evidence=[summary])
 
     def stall(self) -> Verdict | None:
         complainers = {f.rank for f in self.findings if f.role != "cause" or f.kind == "collective_mismatch"}

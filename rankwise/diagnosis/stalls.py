@@ -16,6 +16,8 @@ from rankwise.results.records import Collective
 
 K = TypeVar("K", bound=Hashable)
 
+ERROR_TO_STALL_S = 1.5
+"""A rank that did nothing more this long after a thread died is taken to have needed that thread."""
 _NATIVE_COMMUNICATION = re.compile(r"c10d::|gloo::|^p?nccl|^P?MPI[A-Z]*_|^ompi_|^opal_progress|^PMIx_|mpi4py")
 _PYTHON_COMMUNICATION = re.compile(
     r"torch/distributed/(distributed_c10d|rendezvous)\.py|rankwise/supervisor/client\.py"
@@ -45,7 +47,7 @@ def _frames(rank: RankEvidence) -> list[Frame]:
 
 
 def _entries(rank: RankEvidence) -> list[Collective]:
-    return [entry for entry in (rank.glance and rank.glance.collectives) or [] if not entry.point_to_point]
+    return (rank.glance.collectives if rank.glance else None) or []
 
 
 def group_by(pairs: Iterable[tuple[K, int]]) -> list[tuple[K, list[int]]]:
@@ -156,20 +158,35 @@ class _Analysis:
             ]
             if any(map(is_users, before_fork)) and len(finding.details) < 3:
                 finding.details.append(f"Its {who} is at {describe(before_fork, 1, self.root)[0]}")
+        finding.details += [f"Earlier, its thread {e.thread} died: {e.text[:120]}" for e in rank.errors if e.thread][
+            -1:
+        ]
+        if stacks.handling:
+            finding.details.append(f"It was handling {stacks.handling.text[:120]}")
         if stacks.problem:
             finding.details.append(f"No native frames: {stacks.problem}")
         return finding
 
 
+def _waits_for_a_thread(frames: list[Frame]) -> bool:
+    innermost = next((frame for frame in frames if not frame.native), None)
+    return innermost is not None and innermost.file.endswith(("/threading.py", "/queue.py"))
+
+
 def earlier_error(rank: RankEvidence) -> Finding | None:
-    """An exception that did not end the rank, but left it unable to go on."""
+    """An exception that did not end the rank, but left it unable to go on. One that it outlived is no cause."""
+    stacks, frames = rank.stacks, _frames(rank)
+    if stacks is None:
+        return None
     error = next((error for error in reversed(rank.errors) if error.thread and not error.late), None)
-    if error is None and rank.glance and rank.glance.handling and rank.stacks:
-        error = rank.stacks.handling
+    if error and not (_waits_for_a_thread(frames) or error.time > stacks.last_active - ERROR_TO_STALL_S):
+        error = None
+    if error is None and any(map(_communicates, frames)):
+        error = stacks.handling
     if error is None or (finding := from_error(rank, error)).role != "cause":
         return None
     how = f"It ended the thread {error.thread}" if error.thread else "The rank never got out of its handler"
-    finding.details.append(f"{how}, and the job then hung.")
+    finding.details.append(f"{how}, and then hung at {place(frames)}")
     return finding
 
 
@@ -179,7 +196,8 @@ def explain(evidence: Evidence, complainers: set[int]) -> Stall | None:
     ranks, waiting, alone = evidence.ranks, analysis.waiting, analysis.stuck_alone()
     odd = alone if waiting else analysis.odd_by_place(alone)
     # A handler that is stuck in a barrier looks like a waiter, or like a mismatch.
-    suspects = [ranks[rank] for rank in odd] or [rank for rank in ranks if rank.glance and rank.glance.handling]
+    handlers = [rank for rank in ranks if rank.glance and rank.glance.handling]
+    suspects = [ranks[rank] for rank in odd] or (handlers if len(handlers) < len(ranks) else [])
     if errors := [finding for rank in suspects if (finding := earlier_error(rank))]:
         culprits = {finding.rank for finding in errors}
         return Stall(errors, analysis.whereabouts(rank for rank in waiting if rank not in culprits))

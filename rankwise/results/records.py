@@ -28,6 +28,8 @@ class RunRecord:
     name: str = ""
     launcher: str = ""
     world_size: int = 0
+    cluster: str | None = None
+    """The scheduler's name for itself. A job id means nothing on another cluster that shares this directory."""
     attempts: int = 0
     submission: str | None = None
     """For a trial on Slurm, the one job array that may run it."""
@@ -200,7 +202,6 @@ class Collective:
     name: str
     sizes: str
     finished: bool
-    point_to_point: bool = False
 
 
 @dataclass(kw_only=True)
@@ -216,5 +217,7 @@ class StacksRecord:
     handling: ErrorRecord | None = None
     """The exception that the main thread was in the middle of handling."""
     returned: bool = False
+    last_active: float = 0
+    """When it last printed, joined a collective or used a file."""
     problem: str = ""
     """Why there are no native frames, if there are none."""

@@ -16,7 +16,7 @@ import zmq
 from rankwise import schema
 from rankwise.errors import Refused
 from rankwise.job import Job
-from rankwise.results.files import append_line, write_atomically, write_json
+from rankwise.results.files import append_line, read_record, write_atomically, write_json
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.supervisor import network, seating
@@ -67,7 +67,10 @@ class Hub:
         _allow_connections(3 * job.world_size)
         self.ticket = self._bind([network.LOOPBACK] if one_host else network.own_addresses(job.interface))
         nonce = os.urandom(12).hex()
-        self._welcome = dataclasses.asdict(Welcome(job, str(run.path), attempt.number, nonce, dict(environment or {})))
+        records = filter(None, (read_record(each.record, AttemptRecord) for each in run.attempts()))
+        earlier = [[record.started, record.ended or time.time()] for record in records if record.started]
+        welcome = Welcome(job, str(run.path), attempt.number, nonce, earlier, dict(environment or {}))
+        self._welcome = dataclasses.asdict(welcome)
         write_atomically(attempt.nonce, nonce.encode())
         write_atomically(run.ticket, self.ticket.encode().encode(), mode=0o600)
         self.save()

@@ -14,6 +14,8 @@ FAMILY_REFRESH_S = 3.0
 class Meter:
     def __init__(self, pid: int, samples: Path) -> None:
         self.memory_bytes = 0
+        self.last_active = time.time()
+        self._counts: tuple[int, ...] = ()
         self._pid = pid
         self._samples = samples
         self._family: list[psutil.Process] = []
@@ -29,8 +31,8 @@ class Meter:
             self._family = [rank, *rank.children(recursive=True)]
         return self._family
 
-    def measure(self) -> bool:
-        """Note the memory in use, and return whether anything was read or written since the last call."""
+    def measure(self, *counts: int) -> bool:
+        """Note the memory in use, and return whether any file was used, or any of `counts` has changed."""
         now, memory, io = time.monotonic(), 0, {}
         if now >= self._next_refresh:  # Finding children means reading all of /proc.
             self.family()
@@ -52,6 +54,8 @@ class Meter:
             self._next_sample = now + (now - self._started) / 50
             with contextlib.suppress(OSError):
                 append_line(self._samples, {"time": round(time.time(), 2), "bytes": memory})
+        if moved := moved or counts != self._counts:
+            self.last_active, self._counts = time.time(), counts
         return moved
 
 

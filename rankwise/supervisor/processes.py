@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 MARKER = "RANKWISE_NODE_DIR"
@@ -42,11 +42,24 @@ class Probe:
             return {"problem": f"the probe ended with status {self._process.returncode}"}
 
 
-def end_descendants(grace_s: float = 0.5) -> None:
-    """End every process that descends from this one. See `linux.adopt_orphans`."""
+def children() -> set[int]:
     import psutil
 
-    _end(lambda: psutil.Process().children(recursive=True), grace_s)
+    return {child.pid for child in psutil.Process().children()}
+
+
+def end_descendants(grace_s: float = 0.5, spare: Collection[int] = ()) -> None:
+    """End every process that descends from this one, except by the children in `spare`. See `linux.adopt_orphans`."""
+    import psutil
+
+    def descendants() -> list[psutil.Process]:
+        found = []
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                found += [] if child.pid in spare else [child, *child.children(recursive=True)]
+        return found
+
+    _end(descendants, grace_s)
 
 
 def end_marked(value: str) -> None:

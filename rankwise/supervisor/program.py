@@ -23,7 +23,7 @@ class Program:
     """What goes at the front of sys.path."""
 
 
-def provide_code(job: Job, place: Workplace, ticket: Ticket) -> dict[str, str]:
+def provide_code(job: Job, place: Workplace, ticket: Ticket, earlier: list[list[float]]) -> dict[str, str]:
     """Done once for a node. Returns the variables for its ranks."""
     if job.code_root is None:
         return {}
@@ -32,9 +32,11 @@ def provide_code(job: Job, place: Workplace, ticket: Ticket) -> dict[str, str]:
     if not place.shared:
         with contextlib.closing(HubClient(ticket)) as hub:
             RemoteFiles(hub, place.run.path).pull(place.run.code)
-    if thaw.is_unchanged(place.run.code, Path(job.code_root)):
+    root = Path(job.code_root)
+    outputs = thaw.written_by_the_job(place.run.code, root, earlier)
+    if thaw.is_unchanged(place.run.code, root, outputs):
         return {}
-    thaw.unpack(place.run.code, Path(job.code_root), place.run.unpacked_code)
+    thaw.unpack(place.run.code, root, place.run.unpacked_code, outputs)
     return {CODE_VARIABLE: str(place.run.unpacked_code)}
 
 

@@ -42,6 +42,8 @@ class Welcome:
     attempt: int
     nonce: str
     """Also written in the attempt's folder. A node that can read it there shares the run directory."""
+    earlier: list[list[float]]
+    """When each earlier attempt began and ended."""
     environment: dict[str, str]
     """The submitter's variables, where the launcher does not pass them on."""
 

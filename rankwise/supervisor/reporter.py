@@ -140,20 +140,21 @@ def _collectives() -> int:
 
 
 def _flight_recorder() -> list[dict[str, Any]]:
-    c10d, entries = sys.modules.get("torch._C._distributed_c10d"), []
-    for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+    """The collectives around the first unfinished one. The host runs ahead of a GPU, so that may lie far back."""
+    c10d, latest = sys.modules.get("torch._C._distributed_c10d"), []
+    for dump in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):  # gloo's and NCCL's.
         with contextlib.suppress(Exception):
-            entries += [
+            # Batched sends and receives are never marked as finished, and say nothing of the other ranks.
+            entries = [entry for entry in json.loads(getattr(c10d, dump)()).get("entries", []) if not entry["is_p2p"]]
+            stuck = next((index for index, entry in enumerate(entries) if not entry["retired"]), len(entries))
+            latest += [
                 {
                     "group": str(entry["process_group"][0]),
-                    "sequence": entry["p2p_seq_id"] if entry["is_p2p"] else entry["collective_seq_id"],
+                    "sequence": entry["collective_seq_id"],
                     "name": entry["profiling_name"].rpartition(":")[2],
                     "sizes": str(entry["input_sizes"]),
                     "finished": bool(entry["retired"]),
-                    "point_to_point": bool(entry["is_p2p"]),
                 }
-                for entry in json.loads(getattr(c10d, dump)()).get("entries", [])
+                for entry in entries[max(0, stuck - LATEST_COLLECTIVES) : stuck + LATEST_COLLECTIVES]
             ]
-    # The host runs ahead of a GPU, so the collective that is stuck may lie far back.
-    stuck = next((index for index, entry in enumerate(entries) if not entry["finished"]), len(entries))
-    return entries[max(0, stuck - LATEST_COLLECTIVES) : stuck + LATEST_COLLECTIVES]
+    return latest

@@ -44,7 +44,7 @@ class Supervisor:
         self._ticket = hub.ticket
         welcome = schema.load(Welcome, hub.call("join", rank=rank)[0])
         self._catch(ENDING)
-        self._job, self._attempt = welcome.job, welcome.attempt
+        self._job, self._attempt, self._earlier = welcome.job, welcome.attempt, welcome.earlier
         for name, value in welcome.environment.items():
             os.environ.setdefault(name, value)
         self._secrets = self._job.secrets(hub_key=ticket.key)
@@ -114,7 +114,7 @@ class Supervisor:
     def _stage(self, task: Task) -> None:
         self._hub.update(phase="staging")
         try:
-            code = program.provide_code(self._job, self._place, self._ticket)
+            code = program.provide_code(self._job, self._place, self._ticket, self._earlier)
         except Exception as error:  # A full disk, a lost hub, a damaged archive: any of them ends the attempt.
             problem = f"the job's code could not be unpacked: {error}"
             self._hub.update(staging_error=StagingFailure(problem, [self._record.host]))
@@ -146,6 +146,7 @@ class Supervisor:
             "OMP_NUM_THREADS": str(min(cpus, job.threads_per_rank or cpus)),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             "TORCH_FR_BUFFER_SIZE": "2000",
+            "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",  # Its name in older releases, where it is 0 by default.
         }
         return {
             **{name: value for name, value in defaults.items() if name not in os.environ},
@@ -157,7 +158,7 @@ class Supervisor:
             "RANKWISE_RUN_DIR_SHARED": str(int(self._place.shared)),
             "RANKWISE_HOST": self._record.host,
             "RANKWISE_ATTEMPT": str(self._attempt),
-            "RANKWISE_WARNING_SIGNAL": job.run.warning_signal,
+            "RANKWISE_WARNING_SIGNAL": job.run.warning_signal or "USR2",
             "RANKWISE_HUB": self._ticket.encode(),
             processes.MARKER: str(self._place.scratch),
         }
@@ -184,7 +185,7 @@ class Supervisor:
         witness = Witness(
             rank, self._record, self._place.evidence, self._secrets, lambda role: self._hub.update(failure=role)
         )
-        status, kill_at, next_beat, seen, warned = self._hub.status, None, 0.0, (0, 0), False
+        status, kill_at, next_beat, warned = self._hub.status, None, 0.0, False
         while not rank.has_exited():
             self._pass_on_signals(rank, witness)
             witness.listen()
@@ -206,8 +207,7 @@ class Supervisor:
                     rank.send_signal(signal.SIGKILL, group=True)
             if now >= next_beat:
                 next_beat = now + HEARTBEAT_S / 2
-                moved, before, seen = witness.meter.measure(), seen, (rank.output.total, witness.collectives)
-                status.activity += moved or seen != before
+                status.activity += witness.meter.measure(rank.output.total, witness.collectives)
                 status.step, status.returned = witness.step, self._record.returned
                 self._report_lost_evidence(rank)
             self._sleep(0.05 if witness.stopping else HEARTBEAT_S / 4, *rank.open_pipes)
@@ -240,10 +240,11 @@ class Supervisor:
 
     def _pass_on_warning(self, rank: RankProcess, witness: Witness) -> bool:
         """A warning must not kill a program that does not handle it, or does not handle it yet."""
-        if not linux.handles(rank.pid, self._job.run.warning):
+        warning = self._job.run.warning
+        if warning is None or not linux.handles(rank.pid, warning):
             return False
         self._record.interrupted |= not witness.listening and not self._record.returned
-        rank.send_signal(self._job.run.warning)
+        rank.send_signal(warning)
         return True
 
     def _report_lost_evidence(self, rank: RankProcess) -> None:

@@ -194,7 +194,7 @@ class Witness:
         return [ThreadStack(frames, main=index == 0) for index, frames in enumerate(threads)]
 
     def _save_stacks(self, stacks: StacksRecord) -> None:
-        stacks.returned = self.record.returned
+        stacks.returned, stacks.last_active = self.record.returned, self.meter.last_active
         inside = {name: value for name, value in (self._inside_view or {}).items() if name != "frames"}
         with contextlib.suppress(OSError):
             write_json(self._evidence.stacks, {**dataclasses.asdict(stacks), **inside}, indent=None)

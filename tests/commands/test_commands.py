@@ -81,6 +81,43 @@ def test_a_rerun_has_the_code_as_it_was(project):
     assert Run(project.folder / "again").log(0) == "uncommitted ignored\n"
 
 
+def test_a_program_that_git_ignores_is_frozen_too(project):
+    project.script("scratch/\n", ".gitignore")
+    run = project.run("run", "cluster.ranks_per_node=1", "--", project.script("", "scratch/__main__.py").parent)
+    with tarfile.open(run.dir / "code.tar") as code:
+        assert run.status == 0 and {"scratch/__main__.py", "helper.py"} <= set(code.getnames())
+
+
+def test_a_workflow_gets_its_config_as_written_and_may_return_anything(local):
+    local.script("labels: {0: cat}\nprice: \\${x}", "conf/config.yaml")
+    script = local.script("""
+        import dataclasses, rankwise
+
+        @dataclasses.dataclass(slots=True)
+        class Result:
+            label: str
+            loss: float
+
+        @rankwise.workflow
+        def main(config):
+            return Result(config.labels[0] + config.price, float("nan"))
+
+        main()
+    """)
+    assert local.command("python", script, "run.dir=run").returncode == 0
+    assert Run(local.folder / "run").record["result"] == {"label": "cat${x}", "loss": "NaN"}
+
+
+def test_another_clusters_job_is_left_alone(login):
+    run = login.run(
+        "run", *SLURM, "run.wait=false", "cluster.sbatch.hold=true", "--", TINY, env={"SBATCH_TIMELIMIT": "7"}
+    )
+    assert "TimeLimit=01:00:00" in login.command("scontrol", "show", "job").stdout
+    (run.dir / "run.json").write_text(json.dumps({**run.record, "cluster": "other", "job_id": "99"}))
+    assert json.loads(login.rankwise("status", "--json", run.dir).stdout)["state"] == "pending"
+    assert "on the cluster other" in login.rankwise("cancel", run.dir).stderr
+
+
 def test_too_much_code_names_the_large_file(project):
     (project.folder / "weights.pt").write_bytes(bytes(2_000_000))
     run = project.run("run", "run.max_code_mb=1", "--", "main.py")

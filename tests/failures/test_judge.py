@@ -112,6 +112,12 @@ def test_an_error_that_the_time_limit_caused_is_no_cause(scene):
     assert (verdict.kind, verdict.ranks) == ("time_limit", [])
 
 
+def test_a_warning_that_nobody_took_hides_nothing(scene):
+    scene.raises(0, LOST_PEER)
+    scene.exits(1, code=0, returned=True)
+    assert scene.verdict(failed=[0], warned=True).kind == "early_exit"
+
+
 def test_nothing_known_is_unknown(scene):
     assert (scene.verdict().kind, scene.verdict().ranks) == ("unknown", [])
 

@@ -104,6 +104,41 @@ def test_a_thread_that_aborts_after_the_end_fails_nothing(local):
     assert run.status == 0 and "aborted ranks 0-1 after the program had finished" in run.output
 
 
+def test_errors_that_a_rank_outlived_are_not_the_cause_of_its_hang(local):
+    script = local.script("""
+        import threading, time
+        threading.Thread(target=lambda: 1 / 0, name="telemetry").start()
+        for _ in range(8):
+            print("working")
+            time.sleep(0.4)
+        try:
+            open("cache.bin")
+        except FileNotFoundError:
+            time.sleep(60)
+    """)
+    run = local.run("run", "cluster.ranks_per_node=1", "watch.hang_timeout_s=2", "--", script)
+    assert run.blame[:2] == ("hang", [0]) and "script.py:10" in run.verdict["summary"]
+    assert "thread telemetry died" in run.evidence and "handling FileNotFoundError" in run.evidence
+
+
+def test_a_process_that_the_shell_left_us_is_spared(local):
+    local.command("bash", "-c", f"exec python -m workflows.run -- {TINY} raise > >(tee seen) 2>&1")
+    assert "FAILED  python_exception" in (local.folder / "seen").read_text()
+
+
+def test_a_restart_does_not_roll_back_what_the_job_wrote(local):
+    local.script("0", "state.txt")
+    script = local.script("""
+        import pathlib, sys
+        state = pathlib.Path(__file__).with_name("state.txt")
+        print("at", before := state.read_text())
+        state.write_text("100")
+        sys.exit(before == "0")
+    """)
+    run = local.run("run", "cluster.ranks_per_node=1", "run.max_restarts=1", "--", script)
+    assert (run.status, run.log(0, attempt=2)) == (0, "at 100\n")
+
+
 def test_ctrl_c_cancels(local):
     started = local.start("run", "run.max_restarts=3", "--", TINY, "wait")
     wait_until_busy(started.run, 2)
@@ -158,8 +193,8 @@ def test_secrets_reach_the_ranks_and_no_file(local):
         print(token[5:], sys.argv)
         raise ValueError(f"cannot reach {sys.argv[1]} with {token}")
     """)
-    secrets = ["hf_abcdefghijklmnop", "hunter2pass", "flag-secret-1", "config-secret-2", "setup-secret-3"]
-    overrides = (f"+wandb.api_key={secrets[3]}", f"cluster.setup=export FROM_SETUP_TOKEN={secrets[4]}")
+    secrets = ["hf_abcdefghijklmnop", "hunter2pass", "flag-secret-1", "8765432102", "setup-secret-3"]
+    overrides = (f"+wandb.api_key={secrets[3]}", f"cluster.setup=set -x; export FROM_SETUP_TOKEN={secrets[4]}")
     arguments = (f"https://me:{secrets[1]}@example.invalid/x", "--api-key", secrets[2])
     run = local.run("run", *overrides, "--", script, *arguments, env={"HF_TOKEN": secrets[0]})
 
