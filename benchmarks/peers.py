@@ -1,4 +1,4 @@
-"""The faults of faults.py under three other launchers: does the launcher itself name the culprit, and no other rank?"""
+"""victim.py's faults under three other launchers: does the launcher itself name the culprit, and no other rank?"""
 
 import re
 import subprocess
@@ -59,7 +59,8 @@ def trial(peer: str, fault: str) -> tuple[bool, bool]:
     with tempfile.TemporaryDirectory() as name, Testbed() as testbed:
         login = testbed.host("login", Path(name))
         login.script(SUBMITIT, "submit.py")
-        started = login.spawn(*argv, PROGRAMS / "victim.py", fault, run_dir=name)
+        # This loop has the same faults, and starts twice as fast.
+        started = login.spawn(*argv, PROGRAMS / "faults.py", fault, run_dir=name)
         wait_for(lambda: "mark " in started.output + "".join(map(text_of, login.folder.glob("submitit/*.out"))))
         try:
             ended = started.process.wait(PATIENCE_S) is not None

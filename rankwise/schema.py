@@ -51,6 +51,8 @@ def _convert(hint: Any, value: Any, key: str, lenient: bool) -> Any:
     if origin is dict and isinstance(value, dict):
         return {str(name): _convert(args[1], item, f"{key}.{name}", lenient) for name, item in value.items()}
     # YAML and the command line guess types: 1e3 may be a count, and 2024 a partition's name.
+    if hint in (int, float) and isinstance(value, str) and re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?", value):
+        return _convert(hint, float(value), key, lenient)  # As ${oc.env:NODES} gives it.
     if hint is float and type(value) is int:
         return float(value)
     if hint is int and type(value) is float and value.is_integer():

@@ -125,7 +125,7 @@ class Composer:
 
 
 def resolve(config: dict[str, Any]) -> dict[str, Any]:
-    config = digits_as_text(config)
+    config = dict(digits_as_text(config))
     if not any(mark in repr(config) for mark in ("${", "???")):
         return config
     try:

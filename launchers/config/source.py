@@ -52,14 +52,18 @@ class ForgivingSource(FileConfigSource):
             raise Refused(f"{path} is not valid YAML: {reason}") from None
         if not isinstance(data, dict | list | None):
             raise Refused(f"{path} must hold `key: value` lines. Is the space after a colon missing?")
+        if data is None and config_path.startswith("cluster/"):
+            raise Refused(f"{path} is empty, which would run the job on this machine. Give it a `launcher:` line.")
         if isinstance(data, dict):
             _drop_hydras_settings(data)
             cluster = data if config_path.startswith("cluster/") and "cluster" not in data else data.get("cluster")
             if isinstance(cluster, dict) and "setup" in cluster:
                 cluster["setup"] = map_text(cluster["setup"], literal)  # Its ${...} are the shell's.
+        # Hydra looks for this only above all else, and would miss it after a "---" or a comment.
+        package = re.match(r"(?:\s*(?:#.*|---)\n)*?\s*#\s*@package\s+(\S+)", text)
         return ConfigResult(
             config=OmegaConf.create(data or {}),
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header=self._get_header_dict(text[:512]),
+            header={"package": package[1] if package else None},  # type: ignore[dict-item]
         )

@@ -28,6 +28,7 @@ WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 HUB_PATIENCE_S = 15
 """How long a supervisor whose rank has ended waits for a hub that does not answer."""
 ORPHAN_GRACE_S = 2
+SURVEY_S = 30
 
 
 class Supervisor:
@@ -105,7 +106,7 @@ class Supervisor:
         return not self._called_off()
 
     def _survey_node(self) -> None:
-        facts = processes.Probe("node").answer(time.monotonic() + 30)
+        facts = processes.Probe("node").answer(time.monotonic() + SURVEY_S)
         with contextlib.suppress(OSError):
             write_json(
                 self._place.node.facts, {"host": self._record.host, "shares_run_dir": self._place.shared, **facts}
@@ -264,7 +265,7 @@ class Supervisor:
     def _finish(self) -> int:
         """The first supervisor to exit may make the launcher kill the others, so wait until the hub has everything."""
         if self._survey:
-            self._survey.join(2)
+            self._survey.join(SURVEY_S if self._record.succeeded else 2)
         processes.end_descendants()
         if self._rank:
             self._rank.output.finish()

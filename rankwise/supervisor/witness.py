@@ -132,9 +132,7 @@ class Witness:
         self._fail(self._last_words() if number == signal.SIGABRT else "")
         self._rank.output.add(text.encode())
         if not self.stopping:
-            self._inside_view = None
-            self._rank.ask_for_dump()  # Its other threads still run, unless the crashed one holds the GIL.
-            self._wait_for_inside_view(0.1)
+            self._ask_for_inside_view(0.1)  # Its other threads still run, unless the crashed one holds the GIL.
             self._save_stacks(self._read_from_outside([self._rank.pid], CRASH_DUMP_S))
         self._rank.send_signal(number)
 
@@ -145,9 +143,7 @@ class Witness:
         """Take the stacks of the rank and its children, and leave them running."""
         if self.failed or self._rank.has_exited():
             return
-        self._inside_view = None
-        self._rank.ask_for_dump()
-        self._wait_for_inside_view(0.3)
+        self._ask_for_inside_view(0.3)
         family = self.meter.family()[: 1 + MOST_CHILDREN]
         states = {}
         for process in family:
@@ -162,6 +158,11 @@ class Witness:
             frames = [Frame(**frame) for frame in (self._inside_view or {}).get("frames", [])]
             stacks.processes[0].threads = [ThreadStack(frames, main=True)] if frames else self._read_by_signal()
         self._save_stacks(stacks)
+
+    def _ask_for_inside_view(self, seconds: float) -> None:
+        self._inside_view = None
+        self._rank.ask_for_dump()
+        self._wait_for_inside_view(seconds)
 
     def _wait_for_inside_view(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

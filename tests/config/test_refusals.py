@@ -113,6 +113,7 @@ cluster:
   launcher: slurm   # ours
 
   account: 0123
+  nodes: "3"
   time_min: 12:00:00
   setup: ['x=${y%/*} ${#z}']
 optim: {lr: 1e-3}
@@ -120,18 +121,19 @@ optim: {lr: 1e-3}
 
 
 @pytest.mark.parametrize(
-    "saved", [SITE.encode(), SITE.replace("\n", "\r\n").encode("utf-8-sig"), SITE.encode("utf-16")]
+    "saved", [SITE.encode(), SITE.replace("\n", "\r\n").encode("utf-8-sig"), f"---\n# Ours.\n{SITE}".encode("utf-16")]
 )
 def test_a_sites_file_as_people_save_it_comes_before_ours(call, tmp_path, saved):
     (tmp_path / "cluster").mkdir()
     (tmp_path / "cluster/slurm.yaml").write_bytes(saved)
     script = call("--config-dir", ".", "+cluster=slurm", "run.dry=true")[1]
-    assert all(line in script for line in ("--account=0123\n", "--time=720\n", "\nx=${y%/*} ${#z}\n"))
+    assert all(line in script for line in ("--account=0123\n", "--time=720\n", "--nodes=3\n", "\nx=${y%/*} ${#z}\n"))
     assert yaml.safe_load(call("-cd", ".", "cluster=slurm", "-c", "job")[1])["optim"]["lr"] == 0.001
 
 
 @pytest.mark.parametrize(
-    ("text", "said"), [("nodes: [1\n", "line 1"), ("nodes:2\n", "space after a colon"), ("a: 1\na: 2", "duplicate")]
+    ("text", "said"),
+    [("nodes: [1\n", "line 1"), ("nodes:2\n", "space after a colon"), ("a: 1\na: 2", "duplicate"), ("", "is empty")],
 )
 def test_a_broken_site_file_is_named(call, tmp_path, text, said):
     (tmp_path / "cluster").mkdir()

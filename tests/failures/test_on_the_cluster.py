@@ -12,7 +12,7 @@ VICTIM = {
     "exception": ("python_exception", "parse_label"),
     "missing_file": ("missing_file", "load_vocabulary"),
     "segfault": ("native_crash", "read_null_pointer"),
-    "abort": ("native_crash", "free(): invalid pointer"),
+    "abort": ("native_crash", "free_bad_pointer"),
     "sigkill": ("killed", "SIGKILL"),
     "host_oom": ("host_oom", "Peak memory"),
     "disk_full": ("disk_full", "write_to_full_disk"),
