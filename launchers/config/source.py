@@ -65,5 +65,5 @@ class ForgivingSource(FileConfigSource):
             config=OmegaConf.create(data or {}),
             path=f"{self.scheme()}://{self.path}",
             provider=self.provider,
-            header={"package": package[1] if package else None},  # type: ignore[dict-item]
+            header={"package": package[1] if package else None},
         )

@@ -150,6 +150,7 @@ def test_a_bundle_reports_all_that_is_missing_and_reruns_without_its_project(loc
     assert done.returncode == 1 and "KeyError: 'the bug'" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_crash_on_the_cluster_is_reproduced_from_its_bundle_without_the_data(login, testbed, local):
     login.script(
         """

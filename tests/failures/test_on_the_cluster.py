@@ -38,7 +38,7 @@ INVENTED = {
     "early:hang": ("hang", "wait_for_lock"),
     "early:early_exit": ("early_exit", "leave_early"),
 }
-ALWAYS_RUN = {"abort", "early_exit", "hang_gil", "extra_barrier", "worker_segfault", "early:hang", "finally_barrier"}
+ALWAYS_RUN = {"abort", "early_exit", "hang_gil", "extra_barrier", "worker_segfault", "early:hang"}
 
 
 def cases():
@@ -66,7 +66,7 @@ def test_a_torch_job(login, fault, way, rank, kind, words):
     [
         ("raise", "python_exception"),
         ("abort", "exit_code"),
-        ("hang", "hang"),
+        pytest.param("hang", "hang", marks=slow),
         pytest.param("leave", "early_exit", marks=slow),
         pytest.param("segfault", "native_crash", marks=slow),
     ],

@@ -135,7 +135,7 @@ def test_the_real_time_limit(login, handles_warning):
 
 @pytest.mark.parametrize(
     ("dead", "restarts"),
-    [("n1", 1), ("n2", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("n1", 0), ("n2", 1)])],
+    [("n2", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("n1", 0), ("n1", 1), ("n2", 1)])],
 )
 def test_a_node_is_powered_off(login, testbed, dead, restarts):
     started = login.start("run", *SLURM, f"run.max_restarts={restarts}", "--", TINY, "wait", "0", "1")
@@ -162,6 +162,7 @@ def test_a_hardware_fault_is_retried_on_other_nodes(login):
     assert run.status == 0 and run.json("attempts/2/attempt.json")["hosts"] == ["n1", "n1", "n3", "n3"]
 
 
+@pytest.mark.slow
 def test_the_follower_outlasts_the_controller(login, testbed):
     started = login.start("run", *SLURM, "--", TINY, "wait")
     wait_until_busy(started.run)

@@ -140,7 +140,8 @@ def test_paths_and_arguments_stay_text(login):
     assert not list(login.folder.rglob("pwned"))
 
 
-@pytest.mark.parametrize("example", ["srun", pytest.param("mpirun", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["srun", "mpirun"])
 def test_the_sbatch_examples_train_on_real_text(login, example):
     done = login.command("sbatch", "--wait", ROOT / f"slurm/{example}.sbatch", "run.dir=run", "train.steps=20")
     run = Run(login.folder / "run")
@@ -148,7 +149,7 @@ def test_the_sbatch_examples_train_on_real_text(login, example):
     assert run.metrics[-1]["loss"] < run.metrics[0]["loss"] - 1
 
 
-@pytest.mark.parametrize("way", ["slurm", "mpi", pytest.param("mpirun", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["slurm", *(pytest.param(way, marks=pytest.mark.slow) for way in ("mpi", "mpirun"))])
 def test_the_trainer_learns_on_two_nodes(login, way):
     run = start_way(login, way, "train.steps=20", workflow="train").finish()
     assert run.status == 0 and run.record["result"]["step"] == 20
