@@ -40,7 +40,7 @@ def _launch(job: Job) -> Launch:
     cluster = cluster_of(job)
     if cluster.mpi:
         command = mpirun.command(cluster, {"localhost": job.world_size})
-        return Launch([command], one_host=True, forwarded=dict(os.environ))
+        return Launch([command], one_host=True)
     argv = direct.after_setup(cluster, supervisor_command(RANK_VARIABLE, prefix=cluster.prefix))
     return Launch([Command(argv, {RANK_VARIABLE: str(rank)}) for rank in range(job.world_size)], one_host=True)
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from launchers.config.cluster import Cluster
 from rankwise.errors import Refused
 from rankwise.supervisor.protocol import TICKET_VARIABLE
 
+_THIS_HOSTS = re.compile(r"TMPDIR|\w+_VISIBLE_DEVICES")
 _NEEDED_TO_START = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 
 
@@ -43,20 +45,22 @@ def command(cluster: Cluster, slots: Mapping[str, int]) -> Command:
     program = _find(program) or program
     version, cpus = _version(program), cluster.cpus_per_rank
     hosts, size = ",".join(f"{host}:{count}" for host, count in slots.items()), str(sum(slots.values()))
-    passed_on = [TICKET_VARIABLE, *filter(os.environ.__contains__, _NEEDED_TO_START)]  # The hub passes on the rest.
+    before = []
     if "HYDRA" in version or "Intel" in version:
         rank_variable = "PMI_RANK"
         options = ["-n", size, "-hosts", hosts, *(["-bind-to", f"core:{cpus}"] if cpus else []), "-wdir", "/"]
-        options += ["-genvlist", ",".join(passed_on)]
+        # Hydra passes on every variable, and its -genvlist loses the listed ones on the way to other hosts.
+        if list(slots) != ["localhost"] and (own := [name for name in os.environ if _THIS_HOSTS.fullmatch(name)]):
+            before = ["env", *(f"--unset={name}" for name in own)]
     else:
         rank_variable = "OMPI_COMM_WORLD_RANK"
         options = ["-np", size, "-H", hosts, *_open_mpi_binding(slots, cpus), "--wdir", "/"]
         options += ["--allow-run-as-root"] * (os.geteuid() == 0)
-        for name in passed_on:
+        for name in (TICKET_VARIABLE, *filter(os.environ.__contains__, _NEEDED_TO_START)):
             options += ["-x", name]
     # The working directory may not exist on every node, which mpirun would take badly. Supervisors see to it.
     task = direct.after_setup(cluster, supervisor_command(rank_variable, prefix=cluster.prefix))
-    return Command([program, *extra, *options, *task])
+    return Command([*before, program, *extra, *options, *task])
 
 
 def _open_mpi_binding(slots: Mapping[str, int], cpus: int | None) -> list[str]:

@@ -135,8 +135,12 @@ class Checkpoints:
         state_dict_loader.load(state, storage_reader=reader)
         dsd.set_model_state_dict(self._model, state["model"])
         for number, optimizer in enumerate(self._optimizers):
-            options = dsd.StateDictOptions(strict=False)
-            dsd.set_optimizer_state_dict(self._model, optimizer, state[f"optimizer{number}"], options=options)
+            own, options = state[f"optimizer{number}"], dsd.StateDictOptions(strict=False)
+            try:
+                dsd.set_optimizer_state_dict(self._model, optimizer, own, options=options)
+            except KeyError:  # torch 2.9 wants an entry for every parameter, even so.
+                own["state"] = {name: {} for group in own["param_groups"] for name in group["params"]} | own["state"]
+                dsd.set_optimizer_state_dict(self._model, optimizer, own, options=options)
 
     def _load_own_state(self, folder: Path, world_size: int) -> None:
         """At another world size no rank has a past of its own: each takes rank 0's, and a new random stream."""

@@ -36,7 +36,8 @@ def test_losses_agree_with_one_process(job, one_process, strategy):
     assert min(job.metric("grad_norm").values()) > 0.5, "it must be clipping"
     for name in ("loss", "grad_norm", "val_loss"):
         assert job.metric(name) == pytest.approx(one_process.metric(name), abs=1e-4)
-    assert "Warning" not in job.output
+    # torch 2.9 prints that one as it frees a flat parameter.
+    assert "Warning" not in job.output.replace("Warning: Deallocating Tensor", "")
     ours, theirs = (torch.load(each.run.checkpoints / "final.pt") for each in (job, one_process))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
