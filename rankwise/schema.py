@@ -34,17 +34,37 @@ def _hints(cls: Any) -> dict[str, Any]:
     return typing.get_type_hints(cls)
 
 
+@functools.cache
+def _required(cls: Any) -> list[str]:
+    return [f.name for f in dataclasses.fields(cls) if f.default is f.default_factory is dataclasses.MISSING]
+
+
+@functools.cache
+def _parts(hint: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(hint) or hint, typing.get_args(hint)
+
+
+@functools.cache
+def _taken_as_they_are(cls: Any) -> dict[str, tuple[Any, ...]]:
+    """The types that need no conversion, by field. A verdict loads tens of thousands of records."""
+    parts = {name: _parts(hint) for name, hint in _hints(cls).items()}
+    return {
+        name: args if origin in (types.UnionType, typing.Union) else (origin,) * (not args)
+        for name, (origin, args) in parts.items()
+    }
+
+
 def _convert(hint: Any, value: Any, key: str, lenient: bool) -> Any:
     if hint is Any or type(value) is hint:
         return value
-    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    origin, args = _parts(hint)
     if origin in (types.UnionType, typing.Union):
         return _convert_union(args, value, key, lenient)
     if origin is Literal:
         if value in args:
             return value
         raise Refused(f"{key} cannot be {value!r}. {nearest(str(value), map(str, args))}")
-    if dataclasses.is_dataclass(hint) and isinstance(value, dict):
+    if isinstance(value, dict) and dataclasses.is_dataclass(hint):
         return _convert_dataclass(hint, value, key, lenient)
     if origin is list and isinstance(value, list):
         return [_convert(args[0], item, f"{key}[{i}]", lenient) for i, item in enumerate(value)]
@@ -77,15 +97,17 @@ def _convert_union(options: tuple[Any, ...], value: Any, key: str, lenient: bool
 
 def _convert_dataclass(cls: Any, data: dict[str, Any], key: str, lenient: bool) -> Any:
     hints, prefix = _hints(cls), f"{key}." if key else ""
-    values = {}
+    values, ready = {}, _taken_as_they_are(cls)
     for name, value in data.items():
-        if name in hints:
+        if type(value) in ready.get(name, ()):
+            values[name] = value
+        elif name in hints:
             values[name] = _convert(hints[name], value, prefix + name, lenient)
         elif not lenient:
             raise Refused(f"There is no key {prefix}{name}. {nearest(f'{prefix}{name}', (prefix + n for n in hints))}")
-    for field in dataclasses.fields(cls):
-        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
-            raise Refused(f"{prefix}{field.name} is required.")
+    for name in _required(cls):
+        if name not in values:
+            raise Refused(f"{prefix}{name} is required.")
     return cls(**values)
 
 

@@ -51,7 +51,7 @@ def examine(rank: RankEvidence) -> Finding | None:
         finding: Finding | None = from_error(rank, error)
     elif rank.fault or (record and record.signal in FATAL_SIGNALS.values()):
         finding = _from_crash(rank)
-    elif not (record and record.stopped and record.signal) and (said := _abort_message(rank)):
+    elif (record is None or record.code) and (said := _abort_message(rank)):
         finding = Finding(rank.rank, "exit_code", said)  # The launcher kills its supervisor too, before it can say so.
     else:
         finding = _from_exit(rank, record) if record else None

@@ -6,6 +6,7 @@ Causes come before their effects, and time only breaks ties, since clocks differ
 5. the rank that the others waited for; 6. what the launcher printed; 7. whatever is left, with no rank named.
 """
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -27,8 +28,15 @@ _SELF_EVIDENT = ("host_oom", "gpu_hardware", "killed")
 
 
 def judge(attempt: AttemptDir) -> Verdict:
-    evidence = Evidence(attempt)
-    verdict = _Trial(evidence).verdict()
+    # At 10,000 ranks the collector would walk all the records again and again, and find nothing to free.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        evidence = Evidence(attempt)
+        verdict = _Trial(evidence).verdict()
+    finally:
+        if collecting:
+            gc.enable()
     record = evidence.record
     # On a full disk the timeline cannot tell of this, and a reader must know that the logs are not whole.
     verdict.notes += [warning for warning in record.warnings if "evidence is" in warning][:2]

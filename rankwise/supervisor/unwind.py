@@ -30,7 +30,11 @@ def _convert(threads: Any, pid: int) -> list[ThreadStack]:
         python = [Frame(f.code.filename, f.code.location.lineno, f.code.scope) for f in thread.frames][::-1]
         native, crashed = _innermost_native(thread)
         frames = native[:DEEPEST] + python[:DEEPEST]
-        stacks.append(ThreadStack(frames, main=thread.tid == pid, holds_gil=thread.holds_the_gil > 0, crashed=crashed))
+        stack = ThreadStack(frames, main=thread.tid == pid, holds_gil=thread.holds_the_gil > 0, crashed=crashed)
+        # A pool's idle threads are all alike, and our own reporter is nobody's concern.
+        is_reporter = any(frame.file.endswith("rankwise/supervisor/reporter.py") for frame in python)
+        if stack.main or crashed or not (is_reporter or stack in stacks):
+            stacks.append(stack)
     return stacks
 
 
