@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from launchers import runs
+from launchers import reachable, runs
 from launchers.slurm import queue, reconcile
 from rankwise.errors import Refused
 from rankwise.results.layout import RunDir
 from rankwise.results.records import Interruption, Owner, RunRecord
 from rankwise.supervisor.client import HubClient, HubLost
-from rankwise.supervisor.protocol import Ticket
+from rankwise.supervisor.protocol import SIGN_OF_LIFE_S, Ticket
 
 HUB_TIMEOUT_S = 10
 
@@ -52,7 +52,20 @@ def refresh(all_runs: Sequence[RunDir]) -> dict[str, queue.JobState]:
             reconcile.settle_lost_attempt(run, record.job_id, states[record.job_id].state)
         elif record.state == "running" and record.launcher != "slurm" and is_gone(record.owner):
             conclude_abandoned(run)
+        elif record.state == "running" and not record.job_id and record.owner and _lost_its_host(run, record.owner):
+            lost = Interruption("node_failure", "the hub was there, and it cannot be reached", [record.owner.host])
+            runs.note_unseen_end(run, lost, "")
+            runs.conclude(run, runs.settle_attempt(run))
     return states
+
+
+def _lost_its_host(run: RunDir, owner: Owner) -> bool:
+    """Silence alone may be a suspension, and no route alone may be a matter of where we stand."""
+    try:
+        silent_s = time.time() - run.attempts()[-1].nonce.stat().st_mtime
+    except (OSError, IndexError):
+        return False
+    return silent_s > 4 * SIGN_OF_LIFE_S and reachable.problems([owner.host]).get(owner.host) == reachable.NO_ROUTE
 
 
 def conclude_abandoned(run: RunDir) -> None:

@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
+NO_ROUTE = "there is no route to it"
 SSH_PORT = 22
 PATIENCE_S = 3.5
 """Just longer than Linux looks for a neighbour before it says that there is no route."""
@@ -34,7 +35,7 @@ def _problem(host: str) -> str | None:
         return "its name does not resolve" if _is_plain_for_ssh(name) else None
     except OSError as error:
         if error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH) and _is_plain_for_ssh(name):
-            return "there is no route to it"
+            return NO_ROUTE
     return None
 
 

@@ -1,5 +1,6 @@
 """Packs the project that a job's program belongs to."""
 
+import contextlib
 import io
 import os
 import re
@@ -13,6 +14,7 @@ from rankwise.results.layout import RunDir, SweepDir
 from rankwise.secrets import Secrets
 
 LARGEST_LOOSE_FILE_BYTES = 1 << 20
+LOOSE_BYTES = 16 << 20
 MOST_LOOSE_FILES = 2000
 _LOGS = (".log", ".out", ".err")
 _SOURCE = (".py", ".so")
@@ -39,16 +41,16 @@ def root_of(start: Path, cwd: Path) -> Path | None:
     folder = start if start.is_dir() else start.parent
     if top := _git(folder, "rev-parse", "--show-toplevel"):
         return Path(os.fsdecode(top.rstrip(b"\n")))
-    return cwd if folder.is_relative_to(cwd) and cwd not in (Path.home(), Path(cwd.root), Path("/tmp")) else folder
+    return cwd if folder.is_relative_to(cwd) and not _is_everyones(cwd) else folder
 
 
 def _is_results(folder: Path) -> bool:
     run = RunDir(folder)
-    return (run.lock.exists() and (run.job.exists() or run.record.exists())) or SweepDir(folder).record.exists()
+    return os.path.exists(SweepDir(folder).record) or (os.path.exists(run.lock) and os.path.exists(run.record))
 
 
 def _is_environment(folder: Path) -> bool:
-    return (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir() or folder.name == "__pycache__"
+    return folder.name == "__pycache__" or any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
 
 def _tracked(root: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
@@ -64,24 +66,36 @@ def _tracked(root: Path, skip: Callable[[Path], bool]) -> Iterator[Path]:
             yield from _tracked(path, skip)
 
 
+def _is_everyones(folder: Path) -> bool:
+    """A script may lie here, but the rest of the folder is not its project."""
+    return folder in (Path.home(), Path(folder.root), Path("/tmp"), Path("/var/tmp"))
+
+
 def _loose(root: Path, start: Path, skip: Callable[[Path], bool]) -> list[Path]:
-    """Without git nothing marks the data, so: the sources, and the small files, nearest first, up to a count."""
-    found, folders, seen = [start] if start.is_file() else [], [start if start.is_dir() else start.parent, root], 0
+    """Without git nothing marks the data, so: the sources, and some small files, the nearest first."""
+    found, folders = [start] if start.is_file() else [], [start if start.is_dir() else start.parent, root]
+    seen, room = 0, LOOSE_BYTES
     for folder in folders:
         try:
             entries = sorted(folder.iterdir()) if seen < 10 * MOST_LOOSE_FILES else []
         except OSError:
             continue
         seen += len(entries)
+        only_code = _is_everyones(folder) or len(entries) > MOST_LOOSE_FILES // 4
         for path in entries:
-            if path.name.startswith(".") or path.is_symlink() or skip(path):
-                continue
-            if path.is_dir():
-                folders += [path] if path not in folders[:2] else []
-            elif path.is_file() and os.access(path, os.R_OK):
-                crowded = len(found) >= MOST_LOOSE_FILES or len(entries) > MOST_LOOSE_FILES // 4
-                if path.suffix in _SOURCE or not (crowded or path.stat().st_size > LARGEST_LOOSE_FILE_BYTES):
+            with contextlib.suppress(OSError):
+                if path.name.startswith(".") or path.is_symlink() or skip(path):
+                    continue
+                if path.is_dir():
+                    if path not in folders[:2] and (not only_code or (path / "__init__.py").exists()):
+                        folders.append(path)
+                elif path.is_file() and path.suffix in _SOURCE:
                     found.append(path)
+                elif path.is_file() and not only_code and len(found) < MOST_LOOSE_FILES:
+                    size = path.stat().st_size
+                    if size <= min(room, LARGEST_LOOSE_FILE_BYTES):
+                        found.append(path)
+                        room -= size
     return list(dict.fromkeys(found))
 
 

@@ -126,7 +126,9 @@ def _from_crash(rank: RankEvidence) -> Finding:
     threads = rank.stacks.processes[0].threads if rank.stacks and rank.stacks.processes else []
     crashed = next((thread.frames for thread in threads if thread.crashed), [])
     python = [frame for frame in crashed if not frame.native] or parse_fault(rank.fault)
-    frames = [frame for frame in crashed if frame.native] + python
+    native = [frame for frame in crashed if frame.native]
+    # How abort() raises its signal is no news, and would crowd out whoever called it.
+    frames = native[next((i for i, frame in enumerate(native[:4]) if frame.function == "abort"), 0) :] + python
     finding = Finding(rank.rank, "native_crash", f"{name}: {signal.strsignal(signal.Signals[name])}", frames=frames)
     finding.late = bool(record and (record.stopped or record.signalled))
     if crashed and all(frame.native for frame in crashed):

@@ -27,7 +27,9 @@ _EVENTS = {
     "joined": "All supervisors have joined.",
     "staging": "All supervisors have joined; staging begins.",
     "started": "The ranks start.",
-    "failure": "Rank {rank} fails.",
+    "cause": "Rank {rank} fails.",
+    "echo": "Rank {rank} loses a peer.",
+    "timeout": "Rank {rank} gives up on a collective.",
     "stop": "The hub orders all ranks to stop ({reason}).",
 }
 
@@ -77,7 +79,9 @@ def _timeline(run: RunDir, evidence: Evidence) -> list[tuple[str, str]]:
         rows.append(("0.0 s", f"Attempt {evidence.attempt.number} begins, at {time.ctime(record.started)}."))
     events = list(read_lines(evidence.attempt.events))
     for event in events if len(events) <= 60 else events[:40] + events[-20:]:
-        text = event.get("message") or _EVENTS.get(event["event"], event["event"]).format_map(defaultdict(str, event))
+        text = event.get("message") or _EVENTS.get(event.get("role", event["event"]), "").format_map(
+            defaultdict(str, event)
+        )
         rows.append((f"{event['time'] - record.started:.1f} s", text))
     return rows + ([(f"{record.ended - record.started:.1f} s", "It is over.")] if record.ended else [])
 
@@ -87,11 +91,11 @@ def _charts(run: RunDir, evidence: Evidence, ranks: list[RankEvidence], culprits
     memory = {}
     for rank in ranks:
         samples = charts.points_of(list(read_lines(rank.files.memory)), "time", "bytes")
-        memory[f"rank {rank.rank}"] = [(at - evidence.record.started, used / (1 << 20)) for at, used in samples]
+        memory[f"rank {rank.rank}"] = [(at - evidence.record.started, used / 1e6) for at, used in samples]
     drawn = [
         charts.chart("Loss", "step", {name: charts.points_of(rows, "step", name) for name in ("loss", "val_loss")}),
         charts.chart("Accuracy", "step", {"accuracy": charts.points_of(rows, "step", "accuracy")}),
-        charts.chart("Memory (MiB)", "seconds", memory, [f"rank {rank}" for rank in culprits]),
+        charts.chart("Memory (MB)", "seconds", memory, [f"rank {rank}" for rank in culprits]),
     ]
     return [chart for chart in drawn if chart]
 

@@ -20,7 +20,7 @@ from rankwise.results.files import append_line, read_record, write_atomically, w
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.supervisor import network, seating
-from rankwise.supervisor.protocol import HEARTBEAT_S, Orders, Seat, Status, Ticket, Welcome, encode
+from rankwise.supervisor.protocol import HEARTBEAT_S, SIGN_OF_LIFE_S, Orders, Seat, Status, Ticket, Welcome, encode
 from rankwise.supervisor.referee import Referee
 from rankwise.supervisor.services import Board, FileService
 from rankwise.supervisor.stager import Stager, Task
@@ -63,7 +63,7 @@ class Hub:
         self._announced: tuple[object, ...] = ()
         self._saved: AttemptRecord | None = None
         self._clock = time.monotonic()
-        self._next_tick = self._next_chore = 0.0
+        self._next_tick = self._next_chore = self._next_sign_of_life = 0.0
         _allow_connections(3 * job.world_size)
         self.ticket = self._bind([network.LOOPBACK] if one_host else network.own_addresses(job.interface))
         nonce = os.urandom(12).hex()
@@ -117,6 +117,10 @@ class Hub:
             self._next_chore = referee.now + HEARTBEAT_S / 2
             self.find_closed(quiet_s=1.2 * HEARTBEAT_S)
             self._publish_staging_progress()
+            if referee.now >= self._next_sign_of_life:
+                self._next_sign_of_life = referee.now + SIGN_OF_LIFE_S
+                with contextlib.suppress(OSError):
+                    os.utime(self._attempt.nonce)
             self.save()
         referee.tick()
         for caller, number in list(self._dump_callers.items()):

@@ -12,6 +12,8 @@ from rankwise.job import Job
 from rankwise.results.records import StagingFailure
 
 HEARTBEAT_S = 1.0
+SIGN_OF_LIFE_S = 3.0
+"""How often a hub touches its nonce file, for those who can see the run directory but not the hub's process."""
 TICKET_VARIABLE = "RANKWISE_TICKET"
 
 Failure = Literal["cause", "echo", "timeout"]

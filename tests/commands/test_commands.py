@@ -118,6 +118,14 @@ def test_another_clusters_job_is_left_alone(login):
     assert "on the cluster other" in login.rankwise("cancel", run.dir).stderr
 
 
+def test_a_script_in_a_home_directory_takes_only_code_along(local):
+    for name in ("helper.py", "package/__init__.py", "package/words.txt", "notes.txt", "other/private.py"):
+        local.script("", name)
+    run = local.run("run", "cluster.ranks_per_node=1", "--", local.script(""), env={"HOME": str(local.folder)})
+    with tarfile.open(run.dir / "code.tar") as code:
+        assert sorted(code.getnames()) == ["helper.py", "package/__init__.py", "package/words.txt", "script.py"]
+
+
 def test_too_much_code_names_the_large_file(project):
     (project.folder / "weights.pt").write_bytes(bytes(2_000_000))
     run = project.run("run", "run.max_code_mb=1", "--", "main.py")

@@ -133,6 +133,16 @@ def test_a_node_is_powered_off_under_the_users_mpirun(login, testbed):
     assert (run.verdict["kind"], run.verdict["hosts"]) == ("node_failure", ["n2"])
 
 
+@slow
+def test_the_hubs_node_is_powered_off_under_the_users_mpirun(login, testbed):
+    started = start_way(login, "mpirun", "--", TINY, "wait")
+    wait_until_busy(started.run)
+    testbed("kill", "n1")
+    run = started.finish()
+    wait_for(lambda: "failed" in login.rankwise("status", run.dir).stdout)
+    assert (run.verdict["kind"], run.verdict["hosts"]) == ("node_failure", ["n1"])
+
+
 @pytest.mark.parametrize("dead", ["n1", "n2"])
 def test_a_spare_host_replaces_one_that_is_powered_off(login, testbed, dead):
     shape = ("cluster=mpi", "cluster.hosts=n[1-3]", "cluster.nodes=2", "cluster.ranks_per_node=2")

@@ -1,6 +1,7 @@
 """What is special to Slurm: the queue, its records, and what it does to jobs."""
 
 import json
+import re
 import shutil
 import signal
 
@@ -111,6 +112,18 @@ def test_a_preempted_job_goes_on_and_spends_no_restart(login):
     run = started.finish()
     assert run.json("attempts/1/verdict.json")["kind"] == "preempted"
     assert run.status == 0 and run.log(3, attempt=2) == "restart count 1\n"
+
+
+@pytest.mark.slow
+def test_a_preempted_trainer_saves_one_step_and_goes_on_from_it(login):
+    started = login.start("train", *SLURM, "cluster.ranks_per_node=1", "train.steps=120", "train.checkpoint_every=0")
+    wait_for(lambda: "step 1/120" in started.run.log(0))
+    login.command("sbatch", "-p", "urgent", "-N3", "--exclusive", "--wrap", "true")
+    run = started.finish()
+    (saved,) = re.findall(r"goes on after step (\d+)", run.log(0))
+    assert run.json("attempts/1/verdict.json")["kind"] == "preempted"
+    assert f"Resumed from the checkpoint of step {saved}." in run.log(0, attempt=2)
+    assert run.status == 0 and [line["step"] for line in run.metrics] == list(range(1, 121))
 
 
 def test_the_warning_brings_a_bounded_number_of_requeues(login):
