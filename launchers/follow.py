@@ -18,7 +18,7 @@ from rankwise.secrets import Secrets
 if TYPE_CHECKING:
     from launchers.progress import StagingBar
 
-INTERVAL_S = 0.1
+INTERVAL_S = 0.3
 LARGEST_BACKLOG_BYTES = 4 << 20
 """A rank can print faster than a terminal shows. The rest is in its log, and must not delay the verdict."""
 

@@ -26,7 +26,7 @@ from rankwise.supervisor.services import Board, FileService
 from rankwise.supervisor.stager import Stager, Task
 from rankwise.wire import keyed_socket, new_key
 
-TICK_S = 0.05
+TICK_S, CALM_TICK_S = 0.05, 0.4
 SUSPENDED_S = 1.0
 """A longer gap between two turns of the loop was a suspension, or a stalled disk, and does not count as time."""
 
@@ -96,9 +96,9 @@ class Hub:
                 write_json(self._attempt.record, self.record)
                 self._saved = dataclasses.replace(self.record, hosts=[*self.record.hosts], failed=[*self.record.failed])
 
-    def turn(self, seconds: float = TICK_S) -> None:
-        """Serve the supervisors for a moment."""
-        self._socket.poll(int(seconds * 1000))
+    def turn(self, seconds: float | None = None) -> None:
+        """Serve the supervisors for a moment. While all is well we wake seldom, as we may share a core with a rank."""
+        self._socket.poll(int((seconds or (CALM_TICK_S if self.referee.calm else TICK_S)) * 1000))
         now = time.monotonic()
         self.referee.now += min(now - self._clock, SUSPENDED_S)
         self._clock = now

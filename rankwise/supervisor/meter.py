@@ -33,6 +33,15 @@ class Meter:
 
     def measure(self, *counts: int) -> bool:
         """Note the memory in use, and return whether any file was used, or any of `counts` has changed."""
+        # A rank that is plainly busy is left in peace, but for a look at its memory now and then.
+        active, self._counts = counts != self._counts, counts
+        if not active or time.monotonic() >= self._next_sample:
+            active |= self._look()
+        if active:
+            self.last_active = time.time()
+        return active
+
+    def _look(self) -> bool:
         now, memory, io = time.monotonic(), 0, {}
         if now >= self._next_refresh:  # Finding children means reading all of /proc.
             self.family()
@@ -50,12 +59,10 @@ class Meter:
         self._io = {**io, self._pid: io.get(self._pid, 0) - chatter_before}
         self.memory_bytes = memory or self.memory_bytes
         if memory and now >= self._next_sample:
-            # Samples thin out as the job ages: a month takes about 600.
-            self._next_sample = now + (now - self._started) / 50
+            # Samples thin out as the job ages: a month takes about 200.
+            self._next_sample = now + (now - self._started) / 15
             with contextlib.suppress(OSError):
                 append_line(self._samples, {"time": round(time.time(), 2), "bytes": memory})
-        if moved := moved or counts != self._counts:
-            self.last_active, self._counts = time.time(), counts
         return moved
 
 

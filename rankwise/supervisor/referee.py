@@ -42,7 +42,7 @@ class Referee:
         self._say = say
         self._failures: dict[int, Failure] = {}
         self._failed_at = self._stopped_at = self._progress_at = self._dumped_at = 0.0
-        self._stepping = False
+        self._stepping = self._some_ended = False
         self._stall_dump: int | None = None
         self._last_look: Reason | None = None
 
@@ -52,6 +52,7 @@ class Referee:
         self.members[status.rank] = Member(status, self.now)
         self._record.hosts[status.rank] = status.host
         self._stepping |= status.step is not None
+        self._some_ended |= status.phase in ("exited", "done")
         # Once the program counts steps, only steps count: its threads may print for ever in a hang.
         by_activity = not self._stepping or status.returned
         moved = (status.step, status.phase, status.returned) != (before.step, before.phase, before.returned)
@@ -93,6 +94,12 @@ class Referee:
         self._failures[rank] = failure
         self._record.failed.append(rank)
         self._say("failure", None, rank=rank, role=failure)
+
+    @property
+    def calm(self) -> bool:
+        """The ranks run, and nothing has happened that needs a quick answer."""
+        ending = self._failures or self._last_look or self.stop_grace_s is not None or self._some_ended
+        return self.started and not ending
 
     def start(self) -> None:
         self.started, self._progress_at = True, self.now

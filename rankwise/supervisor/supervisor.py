@@ -208,10 +208,10 @@ class Supervisor:
                     rank.send_signal(signal.SIGKILL, group=True)
             if now >= next_beat:
                 next_beat = now + HEARTBEAT_S / 2
-                status.activity += witness.meter.measure(rank.output.total, witness.collectives)
+                status.activity += witness.meter.measure(rank.output.total, witness.collectives, witness.step or 0)
                 status.step, status.returned = witness.step, self._record.returned
                 self._report_lost_evidence(rank)
-            self._sleep(0.05 if witness.stopping else HEARTBEAT_S / 4, *rank.open_pipes)
+            self._sleep(0.05 if witness.stopping else max(0.01, next_beat - time.monotonic()), *rank.open_pipes)
         self._pass_on_signals(rank, witness)
         witness.note_exit(Path(self._cwd) if self._job.debug.core else None)
         self._save_exit()  # At once, since the launcher may be about to kill us; again when there is more to say.
