@@ -47,7 +47,9 @@ def measure() -> list[tuple[str, str, str]]:
             passed = sum(passes(login, *ways[job % len(ways)], "--", TINY) for job in range(JOBS))
             rows.append((f"{JOBS} jobs in a row: local, Slurm and mpirun", f"{passed} passed", str(JOBS)))
             for way in (("cluster=slurm", "cluster.nodes=8"), ("cluster=mpi", "cluster.hosts=n[1-8]")):
-                started = login.start("run", *way, "cluster.ranks_per_node=8", "--", TINY, "raise", "42")
+                started = login.start(
+                    "run", *way, "cluster.ranks_per_node=8", "--", TINY, "raise", "42", run_dir=login.folder / way[0]
+                )
                 started.process.wait()
                 rows.append((f"64 ranks on 8 nodes, {way[0]}", str(started.run.blame), "rank 42, on n6"))
     return rows

@@ -147,7 +147,6 @@ class Supervisor:
             "OMP_NUM_THREADS": str(min(cpus, job.threads_per_rank or cpus)),
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
             "TORCH_FR_BUFFER_SIZE": "2000",
-            "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000",  # Its older name.
         }
         return {
             **{name: value for name, value in defaults.items() if name not in os.environ},

@@ -62,6 +62,7 @@ def test_the_example_workflow_returns_its_result(installed, tmp_path):
     done = user.command("python", "fit.py", "run.dir=run", "slope=2")
     assert done.returncode == 0, done.stdout + done.stderr
     assert Run(tmp_path / "run").record["result"]["slope"] == pytest.approx(2, abs=0.01)
+    assert "deprecated" not in Run(tmp_path / "run").log(0), "torch must not complain of the variables that we set"
     assert Run(tmp_path / "run").metrics[-1]["step"] == 50
 
 
