@@ -67,15 +67,16 @@ def _is_srun_task() -> bool:
     step = os.environ.get("SLURM_STEP_ID", "")
     if not step.isdecimal() or int(step) >= FIRST_SPECIAL_STEP or "SLURM_STEP_NUM_TASKS" not in os.environ:
         return False
-    if "SLURM_PTY_PORT" in os.environ and _has_terminal():
-        return False
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        for parent in psutil.Process().parents():
-            if parent.name() == "slurmstepd":
-                return not any(name in "".join(parent.cmdline()) for name in (".batch", ".interactive", ".extern"))
-    return True
+        parents = psutil.Process().parents()
+        if stepd := next((parent for parent in parents if parent.name() == "slurmstepd"), None):
+            if any(name in "".join(stepd.cmdline()) for name in (".batch", ".interactive", ".extern")):
+                return False
+            if stepd is parents[0]:  # Slurm started us itself: there is no shell, even if there is a terminal.
+                return True
+    return not ("SLURM_PTY_PORT" in os.environ and _has_terminal())
 
 
 def _has_terminal() -> bool:
