@@ -20,6 +20,7 @@ import runpy, sys, submitit
 def task(argv):
     submitit.helpers.TorchDistributedEnvironment().export(set_cuda_visible_devices=False)
     sys.argv = argv
+    sys.path.insert(0, argv[0].rpartition("/")[0])
     runpy.run_path(argv[0], run_name="__main__")
 
 executor = submitit.SlurmExecutor("submitit")
