@@ -30,8 +30,13 @@ class Run:
     env: dict[str, str] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)
     """Globs for files to collect from the nodes' own disks."""
+    preload: list[str] = field(default_factory=list)
+    """Modules that a standby process imports, ahead of the next attempt or packed trial."""
 
     def __post_init__(self) -> None:
+        for module in self.preload:
+            if not all(part.isidentifier() for part in module.split(".")):
+                raise Refused(f"run.preload takes names of modules, as in [torch,torch.nn], and {module!r} is not one.")
         if any(not pattern.strip("/") or "\0" in pattern for pattern in self.outputs):
             raise Refused(f"Each of run.outputs must name files, as 'out/*.pt' does, and these do not: {self.outputs}")
         schema.require_at_least(0, "run", max_restarts=self.max_restarts, max_requeues=self.max_requeues)
