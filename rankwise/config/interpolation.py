@@ -11,10 +11,14 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rankwise.errors import Refused
 from rankwise.schema import literal
+from rankwise.script_arguments import RUN_DIR_MARKER
 from rankwise.secrets import digits_as_text, map_text
 
 _HYDRA_RESOLVER = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*hydra)\s*:\s*")
 """The start of `${hydra:KEY}`, unless it is escaped."""
+
+_RUN_DIR = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*run\.dir\s*\}")
+"""`${run.dir}`, unless it is escaped."""
 
 HydraSettings = Callable[[str | None], dict[str, Any]]
 """Gives what `${hydra:KEY}` can refer to, for a value of `run.dir`."""
@@ -26,7 +30,7 @@ def resolve(config: dict[str, Any], hydra_settings: HydraSettings | None = None)
     Raises:
         Refused: A value is missing, or is an object that cannot be stored.
     """
-    config = dict(digits_as_text(config))
+    config = defer_run_dir(digits_as_text(config))
     text = repr(config)
     if "${" in text or "???" in text:
         try:
@@ -38,6 +42,21 @@ def resolve(config: dict[str, Any], hydra_settings: HydraSettings | None = None)
             reason = str(error).splitlines()[0]
             raise Refused(f"{error.full_key} has no value: {reason}. Set it, or write \\${{ for a plain ${{.") from None
     return dict(_as_plain_data(config, ""))
+
+
+def defer_run_dir(config: dict[str, Any]) -> dict[str, Any]:
+    """Return `config` with a marker for each `${run.dir}` in `args` and `run.env`, which the nodes will replace."""
+
+    def mark(text: str) -> str:
+        return _RUN_DIR.sub(lambda found: found[1].replace("\\\\", "\\") + RUN_DIR_MARKER, text)
+
+    config = dict(config)
+    if config.get("args"):
+        config["args"] = map_text(config["args"], mark)
+    run = config.get("run")
+    if isinstance(run, dict) and run.get("env"):
+        config["run"] = {**run, "env": map_text(run["env"], mark)}
+    return config
 
 
 def _resolve(node: Any) -> Any:

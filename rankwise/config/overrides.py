@@ -12,10 +12,12 @@ from hydra.errors import HydraException
 
 from rankwise.errors import Refused, close_matches, nearest
 from rankwise.schema import literal
+from rankwise.script_arguments import flatten
 from rankwise.secrets import map_text, scrub
 
 MOST_TRIALS = 100_000
-_KEY = re.compile(r"(\+\+|\+|~)?([\w@/.$-]+)")
+_KEY = re.compile(r"(\+\+|\+|~)?(args\.\+{1,2}[\w@/.$-]+|[\w@/.$-]+)")
+"""A prefix and a key. `args.+NAME` is for a Hydra app, which may want that + on a key of its own."""
 _FLAT_LIST = re.compile(r"\[((?:[^\[\]'\"]|\[[0-9,-]+\])+)\]")
 _STRUCTURED = ("'", '"', "[", "{")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle)\(")
@@ -147,7 +149,7 @@ def _apply(config: dict[str, Any], override: Override, groups: list[str]) -> Non
     if re.split("[./]", key)[0] == "hydra":
         raise Refused(f"{key} has no effect here. Use run.dir for the output directory, and cluster= for the launcher.")
     may_add = override.prefix.startswith("+") or key.startswith(tuple(f"{name}." for name in _OPEN))
-    names = key.split(".")
+    names = _argument_path(config, override) if key.startswith("args.") else key.split(".")
     node: Any = config
     for depth, name in enumerate(names, 1):
         parent = node
@@ -166,6 +168,23 @@ def _apply(config: dict[str, Any], override: Override, groups: list[str]) -> Non
         merge(node, override.value)
     else:
         parent[slot] = copy.deepcopy(override.value)
+
+
+def _argument_path(config: dict[str, Any], override: Override) -> list[str]:
+    """Return the keys that lead to one of the script's arguments.
+
+    A script may take both `optim` and `optim.lr`, which no nesting can hold. `args` is then changed to dotted keys.
+    """
+    args, name = config.get("args"), override.key.removeprefix("args.")
+    if not isinstance(args, dict):
+        return override.key.split(".")
+    flat = flatten(args)
+    means_a_section = override.prefix == "~" or isinstance(override.value, dict)
+    hides_others = not means_a_section and any(other.startswith(f"{name}.") for other in flat)
+    lies_in_a_value = any(name.startswith(f"{other}.") and not isinstance(flat[other], list) for other in flat)
+    if hides_others or lies_in_a_value:
+        args = config["args"] = flat
+    return ["args", name] if lies_in_a_value or hides_others or name in args else override.key.split(".")
 
 
 def _no_such_key(key: str, parent: Any, known: list[str]) -> Refused:
