@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 import os
+import shlex
 import shutil
 from pathlib import Path
 from typing import Any
 
-from rankwise import schema
-from rankwise.config import overrides
+from rankwise import schema, script_arguments
+from rankwise.config import overrides, program
 from rankwise.config.arguments import search_path
 from rankwise.config.compose import Composer
 from rankwise.config.interpolation import resolve
@@ -23,7 +24,7 @@ from rankwise.formatting import shown
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import RunRecord
-from rankwise.secrets import map_text, reveal
+from rankwise.secrets import map_text, reveal, scrub
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,14 @@ _PORTABLE = ("nodes", "ranks_per_node", "cpus_per_rank", "mpi")
 """The `cluster` keys that describe the job, and not the site."""
 
 
-def resume(run: RunDir, words: list[str], config_dirs: list[Path]) -> int:
-    """Start the next attempt of a run that has ended, with the overrides `words`. Return the exit status.
+def resume(run: RunDir, words: list[str], config_dirs: list[Path], arguments: list[str] | None = None) -> int:
+    """Start the next attempt of a run that has ended, and return the exit status.
+
+    Args:
+        run: The run directory.
+        words: Overrides.
+        config_dirs: Where to look for config groups first.
+        arguments: What the user typed after `--`, or None if there was no `--`.
 
     Raises:
         Refused: The run has not ended, or the new settings are wrong. The run is then as it was.
@@ -43,10 +50,10 @@ def resume(run: RunDir, words: list[str], config_dirs: list[Path]) -> int:
     record = without_a_job([store]).get(store)
     if record is None:
         raise _still_live(store)
-    if record.state == "succeeded" and not words:
+    if record.state == "succeeded" and not words and arguments is None:
         logger.info("%s has succeeded already. To train on, add an override, such as train.steps=N.", shown(run.path))
         return 0
-    old = Job.load(run, with_secrets=False)
+    old, words = with_arguments(Job.load(run, with_secrets=False), words, arguments)
     job = replan(old, changed_config(old, words, config_dirs))
     if job.run.dir:
         raise Refused("A run is resumed in its own directory. For a new run.dir, use rankwise rerun.")
@@ -111,6 +118,34 @@ def rerun(job: Job, old: RunDir) -> int:
             shutil.copyfile(old.pickled_call, request.run.pickled_call)
 
     return follow.launch(Request(job, RunDir(path_for(job.name, job.run.dir))), copy_files)
+
+
+def with_arguments(job: Job, words: list[str], arguments: list[str] | None) -> tuple[Job, list[str]]:
+    """Return the stored job with the words after `--` as its program's arguments, and the overrides to apply to it.
+
+    A job that takes no command has no such arguments, so there they are overrides too.
+    """
+    if arguments is None:
+        return job, words
+    if not job.workflow["takes_command"]:
+        return job, [*words, *arguments]
+    stored, given = job.workflow["command"], program.python_command(arguments)
+    command = given if given[:1] == stored[:1] else [*_program_words(stored), *arguments]
+    args = script_arguments.flatten(job.config.get("args") or {})
+    kept = {name: value for name, value in args.items() if not script_arguments.is_named_in(name, arguments)}
+    changed = dataclasses.replace(job, workflow={**job.workflow, "command": command})
+    if kept != args:  # They are appended to the command, so they would overrule what has just been typed.
+        changed.config = {**job.config, "args": kept}
+    logger.info("The command is now: %s", scrub(shlex.join(command)))
+    return changed, words
+
+
+def _program_words(command: list[str]) -> list[str]:
+    """Return the start of a command that names its program: `train.py`, `-m train`, `bash run.sh` or `./solver`."""
+    if command[0] == "-m":
+        return command[:2]
+    scripts = [index for index, word in enumerate(command) if word.endswith((".py", ".sh"))]
+    return command[: scripts[0] + 1] if scripts else command[:1]
 
 
 def replan(job: Job, config: dict[str, Any]) -> Job:

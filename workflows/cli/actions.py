@@ -36,14 +36,15 @@ def cancel(name: str) -> None:
         )
 
 
-def resume(name: str, overrides: list[str], config_dirs: list[Path]) -> int:
-    """Continue a run or a sweep, and return the exit status."""
+def resume(name: str, overrides: list[str], config_dirs: list[Path], arguments: list[str] | None = None) -> int:
+    """Continue a run or a sweep, and return the exit status. `arguments` are the words after `--`."""
     from rankwise.execution.resume import resume as resume_run
     from rankwise.sweep import running
 
     path = index.find(name)
     if not index.is_sweep(path):
-        return resume_run(RunDir(path), overrides, config_dirs)
+        return resume_run(RunDir(path), overrides, config_dirs, arguments)
+    overrides = [*overrides, *(arguments or [])]
     for word in overrides:
         if word != "run.wait=false":
             raise Refused(
@@ -52,14 +53,16 @@ def resume(name: str, overrides: list[str], config_dirs: list[Path]) -> int:
     return running.resume(SweepDir(path), wait=not overrides)
 
 
-def rerun(name: str, overrides: list[str], config_dirs: list[Path], *, stand_in: bool) -> int:
+def rerun(
+    name: str, overrides: list[str], config_dirs: list[Path], arguments: list[str] | None = None, *, stand_in: bool
+) -> int:
     """Start the job of a run or a bundle as a new run, and return the exit status."""
     from rankwise.execution import resume as stored_jobs
 
     from_bundle = Path(name).is_file()
     source = bundles.opened(Path(name)) if from_bundle else contextlib.nullcontext(index.find_run(name))
     with source as old:
-        job = Job.load(old, with_secrets=False)
+        job, overrides = stored_jobs.with_arguments(Job.load(old, with_secrets=False), overrides, arguments)
         if from_bundle and not any(word.lstrip("+").startswith("cluster=") for word in overrides):
             overrides = ["cluster=local", "stage.cache_dir=null", *overrides]
         config = stored_jobs.changed_config(job, overrides, config_dirs)

@@ -1,9 +1,10 @@
 """The commands and their help. Each imports what it needs when it runs, so that help and completion are quick."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from workflows.cli import cache
 
@@ -26,6 +27,19 @@ Run = Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP, autocompletio
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 ConfigDirs = Annotated[list[Path] | None, typer.Option("--config-dir", help="Look for config groups here first.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class _TakesArguments(TyperCommand):
+    """A command that keeps what follows `RUN ... --` apart, in `context.obj`. Typer would mix it with the overrides."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args[1:]:
+            end = args.index("--", 1)
+            args, ctx.obj = args[:end], args[end + 1 :]
+        return super().parse_args(ctx, args)
+
+
+_ARGUMENTS_HELP = "End the line with `-- ARGUMENT ...` to give a script new arguments."
 
 
 @app.command()
@@ -83,16 +97,17 @@ def cancel(run: Run) -> None:
     actions.cancel(run)
 
 
-@app.command()
-def resume(run: Run, overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
+@app.command(cls=_TakesArguments, epilog=_ARGUMENTS_HELP)
+def resume(context: typer.Context, run: Run, overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
     """Continue a failed or cancelled run in its own directory, or run what a sweep is missing."""
     from workflows.cli import actions
 
-    raise typer.Exit(actions.resume(run, overrides or [], config_dir or []))
+    raise typer.Exit(actions.resume(run, overrides or [], config_dir or [], context.obj))
 
 
-@app.command()
+@app.command(cls=_TakesArguments, epilog=_ARGUMENTS_HELP)
 def rerun(
+    context: typer.Context,
     run: Annotated[str, typer.Argument(metavar="RUN|BUNDLE", help=_RUN_HELP, autocompletion=_complete)],
     overrides: Overrides = None,
     config_dir: ConfigDirs = None,
@@ -103,7 +118,7 @@ def rerun(
     """Start the same code and config as a new run. A bundle runs on this machine, unless cluster= says otherwise."""
     from workflows.cli import actions
 
-    raise typer.Exit(actions.rerun(run, overrides or [], config_dir or [], stand_in=stand_in))
+    raise typer.Exit(actions.rerun(run, overrides or [], config_dir or [], context.obj, stand_in=stand_in))
 
 
 @app.command()
