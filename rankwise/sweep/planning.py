@@ -7,7 +7,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rankwise import schema
@@ -74,6 +74,29 @@ class PlannedSweep:
                 add_files(request)
                 RunStore(request.run).create(request.job, self.record.launcher, self.submission.token)
             write_json(self.dir.record, self.record)
+
+    def extend(self, planned: list[tuple[Trial, Job]], add_files: AddFiles) -> "PlannedSweep":
+        """Add pending trials of the same program to a sweep that has been created. They run the code that it froze.
+
+        Returns:
+            The whole sweep, whose submission is that of the new trials alone.
+
+        Raises:
+            Refused: They do not go together, or cannot be written.
+        """
+        extended = self.of(self.dir.path, planned)
+        extended.record = replace(self.record, trials=[*self.record.trials, *extended.record.trials])
+        try:
+            for request in extended.submission.requests:
+                request.run.path.mkdir()
+                request.run.lock.touch()
+                _share_code(self.submission.requests[0], request)
+                add_files(request)
+                RunStore(request.run).create(request.job, self.record.launcher, extended.submission.token)
+            write_json(self.dir.record, extended.record)
+        except OSError as error:
+            raise Refused(f"Trials could not be added to {self.dir.path}: {error}") from None
+        return extended
 
 
 def plan(invocation: Invocation, composer: Composer, choices: list[list[Override]]) -> PlannedSweep:

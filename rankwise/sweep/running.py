@@ -82,7 +82,8 @@ def conclude(sweep: SweepDir, record: SweepRecord) -> tuple[Verdict, str]:
     return verdict, report.as_text(standings)
 
 
-def _submit_and_follow(sweep: SweepDir, record: SweepRecord, submission: Submission, *, wait: bool) -> int:
+def run_trials(sweep: SweepDir, record: SweepRecord, submission: Submission, *, wait: bool) -> bool:
+    """Submit trials, and follow all that are live. Return False if they were left to a scheduler instead."""
     launcher = registry.get(record.launcher)
     submitted = {request.run.path: RunStore(request.run) for request in submission.requests}
     with follow.passing_on_signals(launcher, list(submitted.values())):
@@ -90,7 +91,7 @@ def _submit_and_follow(sweep: SweepDir, record: SweepRecord, submission: Submiss
             submit_trials(submission)
         if launcher.detaches and not wait:
             logger.info("%s", follow.how_to_go_on(launcher, sweep.path))
-            return 0
+            return False
         live = {}
         for trial in record.trials:
             run = sweep.trial(trial.dir)
@@ -101,10 +102,21 @@ def _submit_and_follow(sweep: SweepDir, record: SweepRecord, submission: Submiss
         except KeyboardInterrupt:
             logger.info("Detached. The sweep goes on.\n  %s", follow.how_to_go_on(launcher, sweep.path))
             raise
+    return True
+
+
+def show_conclusion(sweep: SweepDir, record: SweepRecord) -> Verdict:
+    """Conclude the sweep, and print its table and its verdict."""
     verdict, table = conclude(sweep, record)
     show_text(f"\n{table}")
     show_verdict(verdict, shown(sweep.report))
-    return int(verdict.kind != "none")
+    return verdict
+
+
+def _submit_and_follow(sweep: SweepDir, record: SweepRecord, submission: Submission, *, wait: bool) -> int:
+    if not run_trials(sweep, record, submission, wait=wait):
+        return 0
+    return int(show_conclusion(sweep, record).kind != "none")
 
 
 def _follow(launcher: Launcher, live: dict[RunHandle, Trial]) -> None:
