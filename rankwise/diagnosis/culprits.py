@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.findings import Finding
-from rankwise.diagnosis.frames import describe, place
+from rankwise.diagnosis.frames import describe, place, split
 from rankwise.formatting import amount, name_hosts, name_ranks, trim
 from rankwise.results.verdict import Verdict
 
-_PYTHON_FRAMES = 7
+_OWN_FRAMES = 7
 _NATIVE_FRAMES = 6
 _CUDA_KINDS = ("cuda_illegal_access", "cuda_assert")
 _STALL_KINDS = ("hang", "collective_mismatch", "early_exit")
@@ -18,15 +18,15 @@ def write_verdict(evidence: Evidence, culprits: Sequence[Finding], notes: Sequen
     """Return a verdict that quotes the first of the findings, and names the ranks of all. A rank of -1 is not named."""
     first, root = culprits[0], evidence.record.cwd
     ranks = sorted(finding.rank for finding in culprits if finding.rank >= 0)
-    python = [frame for frame in first.frames if not frame.native]
-    native = [f"[native] {trim(frame.function)[:110]} ({frame.file})" for frame in first.frames if frame.native]
+    own, called = split(first.frames)
+    native = [f"[native] {trim(frame.function)[:110]} ({frame.file})" for frame in called]
     verdict = Verdict(
         kind=first.kind,
         ranks=ranks,
         hosts=evidence.hosts_of(ranks),
         summary=first.summary,
-        evidence=[first.summary, *first.details, *describe(python, _PYTHON_FRAMES, root), *native[:_NATIVE_FRAMES]],
-        place=place(python, root),
+        evidence=[first.summary, *first.details, *describe(own, _OWN_FRAMES, root), *native[:_NATIVE_FRAMES]],
+        place=place(own, root),
         notes=list(notes),
         error_type=_error_type(evidence, first),
     )
@@ -46,6 +46,8 @@ def _error_type(evidence: Evidence, finding: Finding) -> str:
     rank = evidence.ranks[finding.rank]
     if rank.fatal_error:
         return rank.fatal_error.type
+    if rank.crash and finding.kind == "native_crash":
+        return rank.crash.signal
     if rank.exit and not rank.exit.stopped:
         return rank.exit.signalled or rank.exit.signal or ""
     # The rank was stopped while it hung, after an error in a thread or in a handler.

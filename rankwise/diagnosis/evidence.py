@@ -11,7 +11,7 @@ from rankwise.errors import Refused
 from rankwise.results.files import read_json, read_lines, read_record, read_tail
 from rankwise.results.frame import Frame
 from rankwise.results.layout import AttemptDir, RankDir
-from rankwise.results.records import AttemptRecord, Collective, ErrorRecord, ExitRecord, StacksRecord
+from rankwise.results.records import AttemptRecord, Collective, CrashRecord, ErrorRecord, ExitRecord, StacksRecord
 
 _frame = functools.lru_cache(maxsize=4096)(Frame)
 
@@ -28,6 +28,7 @@ class StackSummary:
     peer: int | None
     calls: int
     memory_throttles: int
+    statement: str
 
 
 class RankEvidence:
@@ -59,6 +60,11 @@ class RankEvidence:
         return read_tail(self.files.fault, 1 << 20)
 
     @cached_property
+    def crash(self) -> CrashRecord | None:
+        """The crash of the rank or of a process that it started, if that was not Python."""
+        return read_record(self.files.crash, CrashRecord)
+
+    @cached_property
     def stacks(self) -> StacksRecord | None:
         """The last look at it, which may be of its crash."""
         return read_record(self.files.stacks, StacksRecord)
@@ -83,6 +89,11 @@ class RankEvidence:
         if self.fatal_error:
             return self.fatal_error.frames
         return self.summary.frames if self.summary else []
+
+    @property
+    def statement(self) -> str:
+        """The text of the line that made the MPI call in which it stood at the last look, if that is known."""
+        return self.summary.statement if self.summary else ""
 
     @property
     def collectives(self) -> list[Collective]:
@@ -153,6 +164,7 @@ def _read_summary(path: Path) -> StackSummary | None:
             peer=data.get("peer"),
             calls=int(data.get("calls", 0)),
             memory_throttles=int(data.get("memory_throttles", 0)),
+            statement=str(data["processes"][0].get("statement", "")) if threads else "",
         )
     except (TypeError, LookupError, ValueError):
         return None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from rankwise.results.frame import UNREADABLE, Frame
 
@@ -23,6 +23,13 @@ _OUR_LIBRARY = re.compile(
 )
 # Our trainer and preflight are programs, like the user's, wherever they are installed.
 _OUR_PROGRAMS = re.compile(r"/(?:site|dist)-packages/workflows/(?:train|check)/")
+# The libraries and headers of C, C++, Fortran, OpenMP and MPI, and of what MPI runs on.
+_SYSTEM_CODE = re.compile(
+    r"^(?:lib(?:c|m|dl|rt|pthread|gcc_s|stdc\+\+|c\+\+(?:abi)?|gfortran|ifcoremt|ifcore|[gi]?omp5?|[atl]san|ubsan"
+    r"|mpi(?:ch|fort|cxx|_(?:mpifh|usempi\w*|cxx|cray|gnu\w*|intel|ibm|abi))?|open-(?:pal|rte)|pmix|event\w*"
+    r"|uc[mpst]\w*|fabric|ibverbs|mca_\w+)|mca_\w+|ld-linux[\w-]*)(?:-[\d.]+)?\.so|^\[vdso|^\?$"
+    r"|^/usr/include/|/include/c\+\+/"
+)
 
 
 def find_frames(text: str) -> list[Frame]:
@@ -51,9 +58,28 @@ def parse_fault(text: str) -> list[Frame]:
 
 def is_users(frame: Frame) -> bool:
     """Return whether the frame is the program's own, and not Python's, a library's or rankwise's."""
-    if frame.native or frame.file.startswith(("<frozen ", UNREADABLE)) or _OUR_LIBRARY.search(frame.file):
+    if frame.native:
+        return frame.line > 0 and not is_system_code(frame)
+    if frame.file.startswith(("<frozen ", UNREADABLE)) or _OUR_LIBRARY.search(frame.file):
         return False
     return bool(_OUR_PROGRAMS.search(frame.file)) or not _LIBRARY_ROOT.match(frame.file)
+
+
+def is_system_code(frame: Frame) -> bool:
+    """Return whether a native frame is in a language's runtime or in MPI, and so not in the program."""
+    return bool(_SYSTEM_CODE.search(frame.file))
+
+
+def split(frames: Sequence[Frame]) -> tuple[list[Frame], list[Frame]]:
+    """Return the frames that show where a program is, and then the native frames of the libraries that it called.
+
+    The first are the Python frames. In a stack that has none, they are those outside the system's libraries.
+    """
+    python = [frame for frame in frames if not frame.native]
+    if python:
+        return python, [frame for frame in frames if frame.native]
+    called = list(takewhile(is_system_code, frames))
+    return [frame for frame in frames if not is_system_code(frame)], called
 
 
 def describe(frames: Sequence[Frame], limit: int = 10, root: str = "") -> list[str]:
@@ -68,8 +94,11 @@ def describe(frames: Sequence[Frame], limit: int = 10, root: str = "") -> list[s
 
 
 def place(frames: Sequence[Frame], root: str = "") -> str:
-    """Return, as text, the innermost frame of the user's own code, or else the innermost frame."""
-    return _shorten(next(filter(is_users, frames), frames[0]), root) if frames else ""
+    """Return, as text, the innermost frame of the user's own code, or else the innermost that shows anything."""
+    if not frames:
+        return ""
+    telling = (frame for frame in frames if not (frame.native and is_system_code(frame)))
+    return _shorten(next(filter(is_users, frames), None) or next(telling, frames[0]), root)
 
 
 def _shorten(frame: Frame, root: str) -> str:

@@ -1,15 +1,14 @@
 """Finds ranks that called different collectives at the same point."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankwise.diagnosis import mpi_calls
 from rankwise.diagnosis.evidence import RankEvidence
 from rankwise.diagnosis.grouping import group_by, minority
 from rankwise.formatting import name_ranks
 
-_MPI_COLLECTIVE = re.compile(r"^P?MPI_(Barrier|Bcast|(?:All)?[Rr]educe|(?:All)?[Gg]ather|Scatter|Alltoall|Scan)")
 _SAME_SIZE_EVERYWHERE = ("all_reduce", "broadcast", "reduce", "allreduce_coalesced")
 
 
@@ -59,12 +58,9 @@ def in_recorders(ranks: list[RankEvidence], gave_up: Collection[int]) -> Mismatc
 
 def in_mpi_frames(waiters: list[RankEvidence]) -> Mismatch | None:
     """Return how the waiters disagree, if all are inside MPI collectives and not inside the same one."""
-    calls = []
-    for rank in waiters:
-        matches = list(filter(None, (_MPI_COLLECTIVE.match(frame.function) for frame in rank.frames)))
-        if not matches:
-            return None
-        calls.append((f"MPI_{matches[-1][1]}", rank.rank))
+    calls = [(mpi_calls.call_in(rank.frames), rank.rank) for rank in waiters]
+    if not all(mpi_calls.is_collective(call) for call, _ in calls):
+        return None
     sides = group_by(calls)
     return Mismatch("the same moment", sides, minority(sides)) if len(sides) > 1 else None
 

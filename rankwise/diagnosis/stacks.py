@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
-from rankwise.diagnosis.frames import is_users, parse_fault, place
+from rankwise.diagnosis.frames import is_users, parse_fault, place, split
 from rankwise.diagnosis.grouping import group_by
+from rankwise.diagnosis.mpi_calls import call_in
 from rankwise.formatting import name_hosts, name_ranks
 from rankwise.results.frame import Frame
 
@@ -15,7 +16,7 @@ _OURS = ("/rankwise/supervisor/", "<frozen runpy>")
 
 @dataclass
 class StackGroup:
-    """Ranks whose main threads stand at the same Python frames, and the stacks of the first of them."""
+    """Ranks whose main threads stand at the same frames of the program, and the stacks of the first of them."""
 
     ranks: list[int]
     title: str
@@ -24,13 +25,18 @@ class StackGroup:
 
 
 def _main_frames(rank: RankEvidence) -> list[Frame]:
+    if rank.crash and (rank.crash.of_rank or not rank.frames):
+        return rank.crash.frames
     return rank.frames or parse_fault(rank.fault)
 
 
 def _lines(frames: list[Frame], root: str, indent: str = "") -> list[str]:
-    native = [f"[native] {frame.function[:140]} ({frame.file})" for frame in frames if frame.native]
-    python = [place([f], root) for f in frames if not f.native and not any(mark in f.file for mark in _OURS)]
-    return [indent + line for line in (*native[:NATIVE_FRAMES], *python)]
+    own, called = split(frames)
+    native = [f"[native] {frame.function[:140]} ({frame.file})" for frame in called]
+    if len(native) > NATIVE_FRAMES:  # The outermost is the call that the program made.
+        native[NATIVE_FRAMES - 1 : -1] = []
+    places = [place([frame], root) for frame in own if not any(mark in frame.file for mark in _OURS)]
+    return [indent + line for line in (*native, *places)]
 
 
 def _describe(rank: RankEvidence, root: str) -> list[str]:
@@ -58,9 +64,10 @@ def stack_groups(evidence: Evidence, culprits: Collection[int], most: int = 16) 
     """Return at most `most` groups: the culprits' first, then the smallest, since a reader is after the odd one out."""
     keyed = []
     for rank in evidence.ranks:
-        python = tuple(frame for frame in _main_frames(rank) if not frame.native)
-        if python:
-            keyed.append(((python, rank.rank in culprits), rank.rank))
+        frames = _main_frames(rank)
+        own, called = split(frames)
+        if frames:  # Without debug information, only the MPI call tells two places in one function apart.
+            keyed.append((((tuple(own or called), call_in(frames)), rank.rank in culprits), rank.rank))
     groups = [(culprit, ranks) for (_, culprit), ranks in group_by(keyed)]
     groups.sort(key=lambda group: (not group[0], len(group[1])))
     return [

@@ -6,19 +6,20 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from rankwise.diagnosis import mismatches
+from rankwise.diagnosis import deadlocks, mismatches, mpi_calls
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.findings import Finding, from_error
-from rankwise.diagnosis.frames import describe, is_users, place
+from rankwise.diagnosis.frames import describe, is_users, place, split
 from rankwise.diagnosis.grouping import group_by, minority
 from rankwise.diagnosis.waits import WaitGraph
-from rankwise.formatting import name_hosts, name_ranks
+from rankwise.formatting import name_hosts, name_ranks, trim
 from rankwise.results.frame import Frame
 from rankwise.results.records import StacksRecord
 
 ERROR_TO_STALL_S = 1.5
 """A rank that did nothing more this long after a thread died is taken to have needed that thread."""
 MOST_HELPERS = 3
+MOST_PLACES = 4
 _NATIVE_COMMUNICATION = re.compile(r"c10d::|gloo::|^p?nccl|^P?MPI[A-Z]*_|^ompi_|^opal_progress|^PMIx_|mpi4py")
 _PYTHON_COMMUNICATION = re.compile(
     r"torch/distributed/(distributed_c10d|rendezvous)\.py|rankwise/supervisor/client\.py"
@@ -54,13 +55,15 @@ class _Analysis:
         self._ranks = evidence.ranks
         self._root = evidence.record.cwd
         self._gave_up = gave_up
-        self._waiting = [rank.rank for rank in self._ranks if not rank.returned and self._waits(rank)]
+        self._finished = {rank.rank for rank in self._ranks if _has_finished(rank)}
+        self._waiting = [rank.rank for rank in self._ranks if rank.rank not in self._finished and self._waits(rank)]
         self._graph = WaitGraph(self._ranks, self._waiting)
         self._not_waiting = self._find_not_waiting()
 
     def explain(self) -> Stall | None:
         stuck = self._find_stuck()
-        return self._earlier_errors(stuck) or self._mismatch() or self._early_exit(stuck) or self._hang(stuck)
+        from_records = self._earlier_errors(stuck) or self._mismatch()
+        return from_records or self._mpi_deadlock(stuck) or self._early_exit(stuck) or self._hang(stuck)
 
     def _waits(self, rank: RankEvidence) -> bool:
         if rank.rank in self._gave_up or _is_communicating(rank.frames):
@@ -72,7 +75,7 @@ class _Analysis:
         """Return the live ranks that are not waiting for another."""
         waiting = set(self._waiting)
         alive = [rank for rank in self._ranks if rank.summary and (rank.exit is None or rank.exit.stopped)]
-        unfinished = [rank.rank for rank in alive if rank.rank not in waiting and not rank.returned]
+        unfinished = [rank.rank for rank in alive if rank.rank not in waiting and rank.rank not in self._finished]
         if unfinished or waiting:
             return unfinished
         return [rank.rank for rank in alive if not _is_communicating(rank.frames)]
@@ -115,8 +118,24 @@ class _Analysis:
         ]
         return Stall(found or [Finding(-1, "collective_mismatch", summary)], self._whereabouts(mismatch.others))
 
+    def _mpi_deadlock(self, stuck: list[int]) -> Stall | None:
+        if stuck or self._gave_up:
+            return None
+        deadlock = deadlocks.find([self._ranks[rank] for rank in self._waiting], len(self._finished), self._root)
+        if deadlock is None:
+            return None
+        shown = self._ranks[deadlock.waits[0].ranks[0]]
+        own_frames, _ = split(shown.frames)  # Where MPI happens to be in its polling tells nothing.
+        summary, details = deadlock.summary, deadlock.details
+        found = [
+            Finding(rank, "hang", summary, frames=own_frames, details=details) for rank in deadlock.culprits or [-1]
+        ]
+        if self._finished:
+            return Stall(found, [f"{name_ranks(self._finished).capitalize()} had finished."])
+        return Stall(found, ["Every rank was waiting inside MPI."])
+
     def _early_exit(self, stuck: list[int]) -> Stall | None:
-        left = [rank for rank in self._ranks if rank.returned]
+        left = [rank for rank in self._ranks if rank.rank in self._finished]
         awaited = self._graph.awaited_by(self._waiting)
         needed = [rank for rank in left if rank.rank in awaited]
         # A rank that had finished its part is not to blame for what others still wait for.
@@ -124,9 +143,7 @@ class _Analysis:
             left = needed
         if not (self._waiting and left) or (stuck and not self._gave_up):
             return None
-        summary = "exited with code 0 while the others still needed it"
-        found = [Finding(r.rank, "early_exit", summary, frames=r.exit.exit_frames if r.exit else []) for r in left]
-        return Stall(found, [] if self._gave_up else self._whereabouts(self._waiting))
+        return Stall(list(map(_describe_early_exit, left)), [] if self._gave_up else self._whereabouts(self._waiting))
 
     def _hang(self, stuck: list[int]) -> Stall | None:
         summary = "no rank stands out from the others"
@@ -136,6 +153,9 @@ class _Analysis:
                 return self._blame_mismatch(mismatch)
             stuck = self._odd_waiters()
             end = self._graph.chain_end()
+            waits = deadlocks.waits_of([self._ranks[rank] for rank in self._waiting], self._root)
+            if len(waits) == 1 and waits[0].call:
+                summary = f"{waits[0]}, which does not finish"
             if end and end.is_cycle:
                 summary = f"{name_ranks(end.ranks)} wait for each other"
             elif end:
@@ -167,15 +187,18 @@ class _Analysis:
     def _whereabouts(self, ranks: Iterable[int], verb: str = "waited") -> list[str]:
         """Return a sentence on where these ranks are, or none if there are no ranks."""
         clauses = []
-        for where, members in group_by((place(self._ranks[rank].frames, self._root), rank) for rank in ranks)[:3]:
-            clause = f"{name_ranks(members)} {verb}"
-            clauses.append(f"{clause} at {where}" if where else clause)
+        for wait in deadlocks.waits_of([self._ranks[rank] for rank in ranks], self._root)[:MOST_PLACES]:
+            call = f" in {wait.call}" if wait.call else ""
+            where = f" at {wait.place}" if wait.place else ""
+            clauses.append(f"{name_ranks(wait.ranks)} {verb}{call}{where}")
         sentence = "; ".join(clauses)
         return [f"{sentence[0].upper()}{sentence[1:]}."] if clauses else []
 
     def _describe_hang(self, rank: RankEvidence) -> Finding:
         frames, stacks = rank.frames, rank.stacks
         where = f" at {place(frames, self._root)}" if frames else ""
+        if call := mpi_calls.call_in(frames):
+            where = f" in {call}{where}"
         finding = Finding(rank.rank, "hang", f"stuck{where}", frames=frames)
         if rank.returned:
             finding.summary += ", after its program had ended"
@@ -215,12 +238,32 @@ class _Analysis:
         return lines[:MOST_HELPERS]
 
 
+def _has_finished(rank: RankEvidence) -> bool:
+    """Return whether the rank's program has ended, or only waits in MPI_Finalize for the others to."""
+    return rank.returned or (not rank.fatal_error and mpi_calls.call_in(rank.frames) == mpi_calls.FINALIZE)
+
+
+def _describe_early_exit(rank: RankEvidence) -> Finding:
+    if not rank.returned:
+        own_frames, _ = split(rank.frames)
+        return Finding(
+            rank.rank, "early_exit", "called MPI_Finalize while the others still needed it", frames=own_frames
+        )
+    finding = Finding(rank.rank, "early_exit", "exited with code 0 while the others still needed it")
+    finding.frames = rank.exit.exit_frames if rank.exit else []
+    if not finding.frames:  # Fortran's STOP "message" exits 0.
+        finding.details = [f"Last output: {trim(line)}" for line in rank.last_lines(1)]
+    return finding
+
+
 def _is_communicating(frames: list[Frame]) -> bool:
-    return any(map(_communicates, frames))
+    return any(map(_communicates, frames)) and not mpi_calls.is_local(mpi_calls.call_in(frames))
 
 
 @functools.lru_cache(maxsize=4096)
 def _communicates(frame: Frame) -> bool:
+    if frame.native and frame.line:  # The program's own.
+        return False
     if frame.native:
         return bool(_NATIVE_COMMUNICATION.search(frame.function) or frame.file.startswith(("libmpi", "MPI.")))
     return bool(_PYTHON_COMMUNICATION.search(frame.file))

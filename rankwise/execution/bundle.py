@@ -72,7 +72,7 @@ def _records(run: RunDir) -> list[Path]:
             paths += [node.facts, node.staging, node.delivery_log]
         for number in attempt.rank_numbers():
             rank = attempt.rank(number)
-            paths += [rank.output, rank.output_times, rank.exit, rank.errors, rank.fault, rank.stacks]
+            paths += [rank.output, rank.output_times, rank.exit, rank.errors, rank.fault, rank.crash, rank.stacks]
             paths += [rank.earlier_stacks, rank.memory, rank.metrics, rank.timing, rank.data_shapes, rank.result]
     return paths
 

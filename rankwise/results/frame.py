@@ -10,7 +10,7 @@ UNREADABLE = "<unreadable>"
 class Frame:
     """One call in a stack. Lists of frames run from the innermost outwards.
 
-    For a native frame, `file` may be a library and `line` may be 0.
+    A native frame without debug information has its program or library as `file`, and 0 as `line`.
     """
 
     file: str

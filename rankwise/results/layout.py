@@ -33,6 +33,10 @@ class RankDir:
         return self.path / "fault.txt"
 
     @property
+    def crash(self) -> Path:
+        return self.path / "crash.json"
+
+    @property
     def stacks(self) -> Path:
         return self.path / "stacks.json"
 

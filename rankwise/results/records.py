@@ -207,6 +207,23 @@ class ExitRecord:
         return self.code == 0 or self.harmless
 
 
+@dataclass(kw_only=True)
+class CrashRecord:
+    """crash.json: the crash of a program that is not Python."""
+
+    format: int = FORMAT
+    signal: str
+    pid: int = 0
+    program: str = ""
+    of_rank: bool = False
+    """It was the rank's own process. Otherwise it was a descendant, whose crash the rank may have outlived."""
+    late: bool = False
+    """It came after a stop order or a signal, which may have caused it."""
+    frames: list[Frame] = field(default_factory=list)
+    problem: str = ""
+    """Why there are no frames, if there are none."""
+
+
 @dataclass
 class ThreadStack:
     """One thread's stack."""
@@ -225,6 +242,8 @@ class ProcessStacks:
     pid: int
     state: str = ""
     threads: list[ThreadStack] = field(default_factory=list)
+    statement: str = ""
+    """The text of the line of the user's code at which its main thread stands, if that is inside an MPI call."""
 
 
 @dataclass
@@ -251,7 +270,7 @@ class StacksRecord:
     format: int = FORMAT
     time: float
     processes: list[ProcessStacks] = field(default_factory=list)
-    """The rank first, then its descendants."""
+    """The rank first, or the program that it wraps, then the rest of its processes."""
     collectives: list[Collective] | None = None
     """The latest entries, oldest first. None if the rank could not answer."""
     groups: dict[str, int] = field(default_factory=dict)

@@ -84,6 +84,14 @@ def age_of_branch(descendant: int, ancestor: int) -> float | None:
     return None
 
 
+def program_name(pid: int) -> str:
+    """Return the file name of the program that a process runs, or "" if it is gone."""
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:
+        return ""
+
+
 def waits_in(pid: int) -> str:
     """Return the name of the kernel function in which the process's main thread sleeps."""
     return read_proc(pid, "wchan")

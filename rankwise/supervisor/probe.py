@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from rankwise.results.frame import Frame
 from rankwise.supervisor import linux
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,32 @@ def stacks(pid: str, occasion: str) -> dict[str, Any]:
     from rankwise.supervisor import unwind
 
     threads, problem = unwind.live(int(pid), ending=occasion == "ending")
+    statement = _mpi_statement(threads[0].frames, int(pid)) if threads else ""
+    return {"threads": threads, "problem": problem, "statement": statement}
+
+
+def _mpi_statement(frames: list[Frame], pid: int) -> str:
+    """Return the text of the user's line that made the MPI call in a stack, unless its file has changed since."""
+    import linecache
+
+    import psutil
+
+    from rankwise.diagnosis.frames import is_users
+    from rankwise.diagnosis.mpi_calls import call_in
+
+    frame = next(filter(is_users, frames), None)
+    if frame is None or not call_in(frames) or not os.path.isfile(frame.file):
+        return ""
+    if os.path.getmtime(frame.file) > psutil.Process(pid).create_time() + 1:  # A start time is known to a second.
+        return ""
+    return linecache.getline(frame.file, frame.line).strip()
+
+
+def crash(pid: str) -> dict[str, Any]:
+    """Return the stacks of a process that waits in our crash handler."""
+    from rankwise.supervisor import unwind
+
+    threads, problem = unwind.native(int(pid), ending=True)
     return {"threads": threads, "problem": problem}
 
 
@@ -100,6 +127,7 @@ _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "node": node,
     "after_failure": after_failure,
     "stacks": stacks,
+    "crash": crash,
     "core": core,
 }
 

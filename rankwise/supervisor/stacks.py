@@ -12,7 +12,7 @@ import psutil
 
 from rankwise import schema
 from rankwise.diagnosis.frames import is_users, parse_fault
-from rankwise.results.frame import UNREADABLE
+from rankwise.results.frame import UNREADABLE, Frame
 from rankwise.results.records import ProcessStacks, StacksRecord, ThreadStack
 from rankwise.supervisor.processes import Probe
 
@@ -41,6 +41,13 @@ def read_live(pids: list[int], seconds: float, *, ending: bool) -> StacksRecord:
             if pid == pids[0]:
                 stacks.problem = answer.get("problem", "")
     return stacks
+
+
+def read_crash(pid: int, seconds: float) -> tuple[list[Frame], str]:
+    """Return the crashed thread's frames in a process that waits in our crash handler, or why there are none."""
+    answer = Probe("crash", pid).answer(time.monotonic() + seconds)
+    frames = next((thread.frames for thread in _load(pid, answer).threads if thread.crashed), [])
+    return frames, "" if frames else answer.get("problem") or "its stack could not be unwound"
 
 
 def read_core(path: Path, pid: int) -> StacksRecord:
@@ -87,7 +94,8 @@ def parse_dump(text: str) -> list[ThreadStack]:
 
 
 def _load(pid: int, answer: dict[str, Any], state: str = "") -> ProcessStacks:
-    return schema.load(ProcessStacks, {"pid": pid, "state": state, "threads": answer.get("threads", [])})
+    found = {"threads": answer.get("threads", []), "statement": answer.get("statement", "")}
+    return schema.load(ProcessStacks, {"pid": pid, "state": state, **found})
 
 
 def _state(pid: int) -> str:

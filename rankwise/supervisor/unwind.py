@@ -1,4 +1,4 @@
-"""Reads a process's Python and native stacks from outside, with pystack. It needs no help from the process.
+"""Reads a process's stacks from outside: a Python's with pystack, any other's with libdw. It needs no help from it.
 
 Native frames can only be read while every thread is paused. pystack would do that with SIGSTOP, which a thread in a
 slow read keeps pending, and obeys long after we have given up. So we pause the threads ourselves, with no signal.
@@ -7,11 +7,12 @@ Where even that could harm the process, we read its Python frames alone, while i
 
 import itertools
 import os
+import re
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from pystack import engine
 from pystack.errors import EngineError
@@ -20,12 +21,16 @@ from pystack.types import NativeFrame, frame_type
 from rankwise.results.frame import UNREADABLE, Frame
 from rankwise.results.records import ThreadStack
 from rankwise.supervisor import linux
+from rankwise.supervisor.native.threads import NativeThreads
+
+T = TypeVar("T")
 
 MOST_FRAMES = 100
 KERNEL_WAIT_S = 0.3
 """How long to wait for a thread to come out of an uninterruptible wait."""
 PAUSE_WAIT_S = 2.0
 """How long to wait for the threads to pause. On a busy node they must first get a core."""
+_PYTHON = re.compile(r"python[\d.]*[a-z]?(?: \(deleted\))?", re.IGNORECASE)
 _SIGNAL_HANDLING = ("faulthandler_fatal_error", "__restore_rt", "__kernel_rt_sigreturn")
 _CUT_SHORT_BY_A_PAUSE = ("ep_poll", "epoll_wait", "sigtimedwait", "semtimedop", "read_events", "pipe_write")
 """Kernel functions whose system call fails with EINTR, or writes only a part, when its thread is paused."""
@@ -45,12 +50,22 @@ def live(pid: int, *, ending: bool) -> tuple[list[ThreadStack], str]:
     Returns:
         The threads' stacks, the main one first, and why they have no native frames, or "".
     """
+    if not _is_python(pid):
+        return native(pid, ending=ending)
     try:
-        # The threads stay paused for as long as the thread that paused them lives.
-        with ThreadPoolExecutor(1) as tracer:
-            return tracer.submit(_read_paused, pid, ending).result(), ""
+        return _while_paused(pid, lambda: _read_python(pid), ending=ending), ""
     except _CannotPause as reason:
         return _convert(engine.get_process_threads(pid, stop_process=False), pid), str(reason)
+
+
+def native(pid: int, *, ending: bool) -> tuple[list[ThreadStack], str]:
+    """Like `live`, but read only native frames, and all of them."""
+    threads = NativeThreads(pid)
+    try:
+        walked = _while_paused(pid, threads.walk, ending=ending)
+    except _CannotPause as reason:
+        return [], str(reason)
+    return threads.name(walked), ""
 
 
 def core(path: str, pid: int) -> list[ThreadStack]:
@@ -60,12 +75,27 @@ def core(path: str, pid: int) -> list[ThreadStack]:
     return _convert(threads, pid)
 
 
-def _read_paused(pid: int, ending: bool) -> list[ThreadStack]:
+def _is_python(pid: int) -> bool:
+    name = linux.program_name(pid)
+    return bool(_PYTHON.fullmatch(name)) or name == linux.program_name(os.getpid())
+
+
+def _while_paused(pid: int, read: Callable[[], T], *, ending: bool) -> T:
+    """Pause a process, and return what `read` finds. Raise `_CannotPause` if that is impossible, or would harm it."""
     if not ending and any(name in linux.waits_in(pid) for name in _CUT_SHORT_BY_A_PAUSE):
         raise _CannotPause("pausing it would cut its system call short")
     if not _wait_for_states(pid, lambda state: state != "D", KERNEL_WAIT_S):
         raise _CannotPause("a thread waits in the kernel, for a disk or a driver")
-    _pause(pid)
+
+    def pause_and_read() -> T:
+        _pause(pid)
+        return read()
+
+    with ThreadPoolExecutor(1) as tracer:  # The threads stay paused for as long as the thread that paused them lives.
+        return tracer.submit(pause_and_read).result()
+
+
+def _read_python(pid: int) -> list[ThreadStack]:
     options: dict[str, Any] = {"stop_process": False, "native_mode": engine.NativeReportingMode.ALL}
     try:
         threads = engine.get_process_threads(pid, **options)

@@ -87,7 +87,8 @@ class FileService:
 def _bears_on_the_verdict(path: Path) -> bool:
     """Return whether the file is a record that the verdict needs, or a partial file that will become one."""
     files = RankDir(path.parent)
-    return any(record.name in path.name for record in (files.exit, files.errors, files.fault, files.stacks))
+    records = (files.exit, files.errors, files.fault, files.crash, files.stacks)
+    return any(record.name in path.name for record in records)
 
 
 def _write_at(path: Path, offset: int, data: bytes) -> None:

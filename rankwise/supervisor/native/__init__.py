@@ -1,0 +1,1 @@
+"""Watches programs that are not Python: catches their crashes, and reads their stacks."""

@@ -1,0 +1,112 @@
+/* Loaded by LD_PRELOAD into each process of a rank that is not Python. See handler.py.
+ *
+ * It does nothing until the process gets a fatal signal. It then tells the supervisor, and waits while that reads the
+ * stack from outside. Afterwards the process dies of the signal, as it would have.
+ *
+ * A container may have an older C library than this was built with, and one missing symbol would keep every program
+ * there from starting. So this uses only functions whose symbols have not changed: no fstat, atoi or dlsym.
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <poll.h>
+#include <signal.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#define PATIENCE_MS 15000
+#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+
+static const int fatal_signals[] = {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL};
+static struct sockaddr_un supervisor = {.sun_family = AF_UNIX};
+static socklen_t supervisor_size;
+static char spare_stack[128 * 1024]; /* A handler cannot run on a stack that has overflowed. */
+
+static int is_fatal(int number) {
+    for (size_t index = 0; index < COUNT(fatal_signals); index++) {
+        if (fatal_signals[index] == number) return 1;
+    }
+    return 0;
+}
+
+static int has_default_action(int number) {
+    struct sigaction action;
+    return sigaction(number, NULL, &action) == 0 && action.sa_handler == SIG_DFL;
+}
+
+static int signal_this_thread(int number) {
+    return syscall(SYS_tgkill, syscall(SYS_getpid), syscall(SYS_gettid), number);
+}
+
+/* Send the signal's number, and wait until the supervisor hangs up. Without a supervisor, return at once. */
+static void wait_for_supervisor(int number) {
+    unsigned char message = number;
+    struct pollfd link = {.fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
+    if (link.fd < 0) return;
+    if (connect(link.fd, (struct sockaddr *)&supervisor, supervisor_size) == 0 &&
+        send(link.fd, &message, 1, MSG_NOSIGNAL) == 1) {
+        sigset_t all, before; /* A timer would end the wait, or renew it for ever. */
+        sigfillset(&all);
+        sigprocmask(SIG_BLOCK, &all, &before);
+        poll(&link, 1, PATIENCE_MS);
+        sigprocmask(SIG_SETMASK, &before, NULL);
+    }
+    close(link.fd);
+}
+
+static void on_fatal_signal(int number) {
+    struct sigaction by_default = {.sa_handler = SIG_DFL};
+    wait_for_supervisor(number);
+    sigaction(number, &by_default, NULL);
+    signal_this_thread(number); /* It arrives as this returns, so a core file shows the crash and not the handler. */
+}
+
+/* A runtime such as gfortran's replaces our handler. Its own prints a report, restores the default, and calls this. */
+int raise(int number) {
+    if (is_fatal(number) && has_default_action(number)) wait_for_supervisor(number);
+    return signal_this_thread(number);
+}
+
+/* AddressSanitizer would refuse to start, because this library is loaded before it. */
+const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
+
+/* Take the signals that nobody else has. A handler that the program installs later replaces ours. */
+static void catch_fatal_signals(void) {
+    stack_t present, spare = {.ss_sp = spare_stack, .ss_size = sizeof spare_stack};
+    if (sigaltstack(NULL, &present) == 0 && (present.ss_flags & SS_DISABLE)) sigaltstack(&spare, NULL);
+    struct sigaction action = {.sa_handler = on_fatal_signal, .sa_flags = SA_ONSTACK};
+    for (size_t index = 0; index < COUNT(fatal_signals); index++) {
+        if (has_default_action(fatal_signals[index])) sigaction(fatal_signals[index], &action, NULL);
+    }
+}
+
+/* Write whole lines at once to the log's pipe, as to mpirun's terminal. A crash would lose what C holds back. */
+static void flush_each_line_of_the_log(void) {
+    struct stat out, err;
+    if (syscall(SYS_fstat, STDOUT_FILENO, &out) || syscall(SYS_fstat, STDERR_FILENO, &err)) return;
+    if (S_ISFIFO(out.st_mode) && out.st_dev == err.st_dev && out.st_ino == err.st_ino) setvbuf(stdout, NULL, _IOLBF, 0);
+}
+
+/* The variable holds the name of the supervisor's abstract socket, which begins with the supervisor's process id. */
+__attribute__((constructor)) static void start(void) {
+    const char *name = getenv("RANKWISE_CRASH_SOCKET");
+    if (!name) return;
+    int errno_before = errno;
+    size_t length = 0;
+    for (; name[length] && length + 1 < sizeof supervisor.sun_path; length++) {
+        supervisor.sun_path[length + 1] = name[length];
+    }
+    supervisor_size = offsetof(struct sockaddr_un, sun_path) + 1 + length;
+    unsigned long pid = 0;
+    for (; *name >= '0' && *name <= '9'; name++) pid = 10 * pid + (*name - '0');
+    prctl(PR_SET_PTRACER, pid, 0UL, 0UL, 0UL); /* Where Yama restricts ptrace, a child does not inherit the permission. */
+    catch_fatal_signals();
+    flush_each_line_of_the_log();
+    errno = errno_before;
+}
