@@ -13,6 +13,9 @@ from rankwise.results.layout import RunDir
 from rankwise.secrets import Secrets, reveal
 from rankwise.staging.plan import Plan
 
+OUR_PYTHON = "python"
+"""As a job's executable: the Python that runs rankwise on the node."""
+
 
 @dataclass
 class Run:
@@ -93,7 +96,12 @@ class Job:
     """Unique to the run, and the same in all its attempts."""
     cwd: str
     command: list[str] = field(default_factory=list)
-    """A script and its arguments, or `-m`, a module and its arguments."""
+    """A program and its arguments, or `-m`, a module and its arguments."""
+    executable: str | None = None
+    """The file that the command starts, its name if only the nodes have it, or OUR_PYTHON.
+
+    None for a Python script or module, which runs inside the rank's own interpreter.
+    """
     function: str | None = None
     """Or else `module:name`, to be called with the config. With neither, the job only stages its data."""
     code_root: str | None = None

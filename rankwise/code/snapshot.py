@@ -39,6 +39,12 @@ def is_installed(file: Path) -> bool:
     return in_packages or in_scripts or file.is_relative_to(Path(os.__file__).resolve().parent)
 
 
+def project_of(cwd: Path) -> Path:
+    """Return the project that a working directory is in: its git repository, or else the directory itself."""
+    top = _git(cwd, "rev-parse", "--show-toplevel")
+    return Path(os.fsdecode(top.rstrip(b"\n"))) if top else cwd.resolve()
+
+
 def root_of(start: Path, cwd: Path) -> Path | None:
     """Return the project of the file that a program starts from, or None if that file is installed."""
     if is_installed(start):
@@ -51,13 +57,13 @@ def root_of(start: Path, cwd: Path) -> Path | None:
 
 
 def write(
-    root: Path, start: Path, archive: Path, leave_out: Sequence[Path], max_mb: float, secrets: Secrets
+    root: Path, named: Sequence[Path], archive: Path, leave_out: Sequence[Path], max_mb: float, secrets: Secrets
 ) -> list[str]:
     """Write a project's snapshot.
 
     Args:
         root: The project.
-        start: The file or folder that the program starts from.
+        named: The file or folder that the program starts from, then other files to include whatever git says.
         archive: The tar file to write.
         leave_out: Files and folders that are not code.
         max_mb: The largest size to accept.
@@ -69,7 +75,8 @@ def write(
     Raises:
         Refused: The project is too large.
     """
-    files = _choose_files(root, start.resolve(), _left_out_by(root, leave_out))
+    chosen = _choose_files(root, named[0].resolve(), _left_out_by(root, leave_out))
+    files = list(dict.fromkeys([*chosen, *_named_files(root, named)]))
     _check_size(root, files, max_mb)
     withheld = []
     with tarfile.open(archive, "w") as tar:
@@ -98,6 +105,12 @@ def _choose_files(root: Path, start: Path, is_left_out: IsLeftOut) -> list[Path]
     # There is no git, or it ignores the program.
     searched = start.parent if files else root
     return list(dict.fromkeys([*files, *_untracked_files(searched, start, is_left_out)]))
+
+
+def _named_files(root: Path, named: Sequence[Path]) -> list[Path]:
+    """Return those of the files that lie in the project. For a link, that is both it and its target."""
+    paths = [each for path in named for each in (path.parent.resolve() / path.name, path.resolve())]
+    return [path for path in paths if path.is_relative_to(root) and path.is_file()]
 
 
 def _left_out_by(root: Path, leave_out: Sequence[Path]) -> IsLeftOut:

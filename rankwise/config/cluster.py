@@ -26,7 +26,9 @@ class Cluster:
     hostfile: str | None = None
     interface: str | None = None
     mpi: bool | None = None
-    """Whether the program uses MPI itself. By default, whether it imports mpi4py."""
+    """Whether the program uses MPI itself. By default, whether it imports mpi4py or links an MPI library."""
+    mpi_library: str | None = None
+    """The program's MPI: `openmpi`, `mpich` or the library's path. By default, what its binary links."""
     setup: list[str] | str = field(default_factory=list)
     prefix: list[str] = field(default_factory=list)
     """A command to run each supervisor under, such as a container's."""

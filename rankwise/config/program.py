@@ -1,24 +1,66 @@
 """Finds the user's program before anything is launched, without running any of it."""
 
 import ast
+import codecs
 import functools
 import importlib.machinery
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
 
+from rankwise.config import executables
 from rankwise.errors import Refused, exists, nearest
 
 MOST_FILES = 200
 
 
 def python_command(command: list[str]) -> list[str]:
-    """Return the user's command, less any leading `python`."""
-    if command and re.fullmatch(r"python[0-9.]*", os.path.basename(command[0])):
-        command = command[2:] if command[1:2] == ["-u"] else command[1:]
+    """Return the user's command, less a leading `python` that only says what a rank does anyway."""
+    if command and is_our_python(command[0]):
+        rest = command[2:] if command[1:2] == ["-u"] else command[1:]
+        if not rest or rest[0] == "-m" or _is_script(rest[0]):
+            command = rest
     return [] if command == ["-m"] else command
+
+
+def _is_script(word: str) -> bool:
+    if word.startswith("-"):
+        return False
+    return word.endswith(".py") or (os.path.exists(word) and is_python_file(Path(word)))
+
+
+def is_python_name(name: str) -> bool:
+    """Return whether a program's name or path is that of a Python interpreter."""
+    return bool(re.fullmatch(r"python[0-9.]*t?", os.path.basename(name)))
+
+
+def is_our_python(name: str) -> bool:
+    """Return whether a command's first word stands for the Python that runs rankwise.
+
+    `python` and `python3` always do. So does any other Python that does not exist here.
+    """
+    if not is_python_name(name):
+        return False
+    if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
+        return True
+    found = shutil.which(name)
+    if found is None:
+        return True
+    # The Pythons of all virtual environments are links to one file, so the folder counts too.
+    in_our_folder = os.path.samefile(os.path.dirname(found), os.path.dirname(sys.executable))
+    return in_our_folder and os.path.samefile(found, sys.executable)
+
+
+def is_python_file(file: Path) -> bool:
+    """Return whether a file may be a Python script: it is neither a binary nor a script in another language."""
+    if file.suffix == ".py" or not file.is_file():
+        return True
+    line = executables.first_line(file).removeprefix(codecs.BOM_UTF8)
+    names_another_interpreter = line.startswith(b"#!") and b"python" not in line
+    return not (b"\0" in line or file.suffix == ".sh" or names_another_interpreter)
 
 
 def with_args(command: list[str], args: dict[str, Any]) -> list[str]:
@@ -70,19 +112,15 @@ def _locate_module(name: str, cwd: Path) -> Path | None:
 def _locate_script(name: str, cwd: Path) -> Path:
     script = cwd / name
     if name.startswith("-") and not script.exists():
-        raise Refused(f"{name} stands where the script should. Give a Python script, or -m MODULE, first.")
+        raise Refused(f"{name} stands where the script should. Give a program, or -m MODULE, first.")
     if script.is_dir() and not exists(script / "__main__.py"):
         raise Refused(f"{name} is a directory with no __main__.py. Give a Python script, or -m MODULE.")
     if not exists(script):
         siblings = [str(Path(name).with_name(path.name)) for path in script.parent.glob("*.py")]
         advice = nearest(name, siblings[:500]) if siblings else "Give a Python script, or -m MODULE."
         raise Refused(f"The script {name} does not exist in {cwd}. {advice}")
-    if script.is_file() and script.suffix != ".py":
-        with script.open("rb") as file:
-            first_line = file.readline(200)
-        names_another_interpreter = first_line.startswith(b"#!") and b"python" not in first_line
-        if b"\0" in first_line or script.suffix == ".sh" or names_another_interpreter:
-            raise Refused(f"{name} is not a Python script. Shell lines to run before one go in cluster.setup.")
+    if not is_python_file(script) and script.suffix not in (".pyc", ".pyz", ".zip"):
+        raise Refused(f"{name} is not a Python script. Leave out the python before it.")
     return script
 
 

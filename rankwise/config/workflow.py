@@ -17,6 +17,10 @@ class Workflow:
     takes_command: bool = False
     command: list[str] = field(default_factory=list)
     """The program that each rank runs, if the workflow is that program or has been given it."""
+    executable: str | None = None
+    """As `Job.executable`. It is set when the job is planned, since a rerun may not have the program at hand."""
+    is_python: bool = True
+    """Also set then. Any other program has one rank a node, unless the user gives a count or slots."""
     validate: str | None = None
     """`module:name` of a function of the resolved config and the number of ranks, which may raise Refused."""
     config_dir: str | None = None

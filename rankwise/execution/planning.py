@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rankwise import schema
-from rankwise.config import program
+from rankwise.config import hosts, program
 from rankwise.config.cluster import Cluster
+from rankwise.config.command import Program, examine
 from rankwise.config.sweep import Sweep
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
@@ -47,18 +48,38 @@ class Invocation:
     source: Path | None = None
     """For a function that was submitted from Python: a file or folder of its project."""
 
+    _program: Program | None = dataclasses.field(default=None, init=False, repr=False)
+
+    def examined(self, cluster: Cluster) -> Program:
+        """Return what the ranks start. It is examined once, for all the trials of a sweep.
+
+        Raises:
+            Refused: The program is absent, or could not start.
+        """
+        if self._program is None:
+            cwd = Path(self.cwd)
+            if self.workflow.command:
+                nodes_differ = bool(cluster.setup or cluster.prefix)
+                self._program = examine(self.workflow.command, cwd, nodes_differ=nodes_differ)
+            else:
+                files = [self.source] if self.source else []
+                self._program = Program(files=files, uses_mpi=program.uses_mpi([], self.source, cwd))
+        return self._program
+
     def program(self, config: dict[str, Any]) -> Path | None:
-        """Return the user's file that the ranks start from: a script, a module, or the first `_target_` nearby."""
-        if self.workflow.command:
-            return program.locate(self.workflow.command, Path(self.cwd))
-        if self.source:
-            return self.source
+        """Return the user's file that the ranks start from, if there is one."""
+        return next(iter(self._own_files(config)), None)
+
+    def _own_files(self, config: dict[str, Any]) -> list[Path]:
+        """Return the user's files that the ranks start from: the program's, or the first `_target_` nearby."""
+        if self.workflow.command or self.source:
+            return self.examined(schema.load(Cluster, config["cluster"], ignore_unknown=True)).files
         for section in config.values():
             target = str(section.get("_target_", "")) if isinstance(section, dict) else ""
             package = target.partition(".")[0]
             if package != "workflows" and (found := program.find_module(package, [self.cwd])):
-                return found
-        return None
+                return [found]
+        return []
 
     def freeze_code(self, request: Request, results: Path | None = None) -> None:
         """Save a snapshot of the user's project in the run directory, and note in the job what it is of.
@@ -68,18 +89,19 @@ class Invocation:
             results: The directory to keep out of the snapshot, if that is not the run's own.
         """
         job = request.job
-        start = self.program(job.config)
-        if start is None or not job.run.max_code_mb:
+        files = self._own_files(job.config)
+        if not files or not job.run.max_code_mb:
             return
         from rankwise.code import snapshot
 
+        start = files[0]
         root = snapshot.root_of(start, Path(job.cwd))
         if root is None:
             return
         sources = [Path(dataset.source) for dataset in job.staging.datasets.values() if not scheme(dataset.source)]
         data = [source for source in sources if not start.is_relative_to(source)]
         leave_out = [results or request.run.path, Path(job.cwd, RESULTS), *data]
-        withheld = snapshot.write(root, start, request.run.code, leave_out, job.run.max_code_mb, job.secrets())
+        withheld = snapshot.write(root, files, request.run.code, leave_out, job.run.max_code_mb, job.secrets())
         if withheld:
             logger.warning("Left out of the snapshot, as they may hold secrets: %s.", ", ".join(withheld[:5]))
         job.code_root = str(root)
@@ -135,9 +157,10 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     if workflow.takes_command:
         command = program.with_args(command, schema.load(dict[str, Any], config.get("args") or {}, "args"))
     if (command or invocation.source) and not invocation.frozen:
-        start = invocation.program(config)
-        if cluster.mpi is None:
-            cluster.mpi = program.uses_mpi(command, start, cwd)
+        found = invocation.examined(cluster)
+        workflow = dataclasses.replace(workflow, executable=found.executable, is_python=found.is_python)
+        cluster.mpi = found.uses_mpi if cluster.mpi is None else cluster.mpi
+        cluster.mpi_library = cluster.mpi_library or found.mpi_library
     if not (command or workflow.function or staging.datasets):
         raise Refused("There is nothing to stage. Add data.source=FILE, DIRECTORY, ARCHIVE or URL.")
     if not workflow.stages:
@@ -157,6 +180,7 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
         id=os.urandom(6).hex(),
         cwd=invocation.cwd,
         command=command,
+        executable=workflow.executable,
         function=workflow.function,
         world_size=world_size,
         threads_per_rank=cluster.cpus_per_rank or (None if world_size == 1 else 1),
@@ -171,8 +195,15 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     )
 
 
+def _has_slots(cluster: Cluster) -> bool:
+    """Return whether the user's list of hosts says how many ranks go on them."""
+    return bool(cluster.hosts or cluster.hostfile) and any(hosts.of(cluster).values())
+
+
 def _launched_size(launcher: Launcher, workflow: Workflow, cluster: Cluster) -> int:
     cluster.ranks_per_node = workflow.ranks_per_node or cluster.ranks_per_node
+    if not workflow.is_python and not _has_slots(cluster):  # A wrapper may start a process for each GPU itself.
+        cluster.ranks_per_node = cluster.ranks_per_node or 1
     if workflow.one_rank_by_default and not (cluster.hosts or cluster.hostfile):  # A host list may give slots.
         cluster.ranks_per_node = cluster.ranks_per_node or cluster.gpus_per_node or 1
     return launcher.resolve(cluster)

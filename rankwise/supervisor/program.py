@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankwise.job import Job
+from rankwise.job import OUR_PYTHON, Job
 from rankwise.supervisor.client import HubClient, HubFiles
 from rankwise.supervisor.folders import Folders
 from rankwise.supervisor.protocol import Ticket
@@ -23,6 +25,8 @@ class Program:
     command: list[str]
     path: list[str] = field(default_factory=list)
     """What goes at the front of sys.path."""
+    is_executable: bool = False
+    """The rank becomes the command, and does not run it as Python."""
 
 
 def provide_code(job: Job, folders: Folders, ticket: Ticket, earlier: list[list[float]]) -> dict[str, str]:
@@ -84,6 +88,8 @@ def locate(job: Job, code: str | None, fallback: Path) -> Program:
         fallback.mkdir(exist_ok=True)
         cwd = str(fallback)
 
+    if job.executable:
+        return Program(cwd, _executable_command(job, frozen), is_executable=True)
     command = list(job.command)
     search_path = [frozen(job.cwd)]
     if command and command[0] != "-m":
@@ -94,3 +100,34 @@ def locate(job: Job, code: str | None, fallback: Path) -> Program:
     if code:  # The project may also be on the path by PYTHONPATH, or by an editable install.
         search_path += [frozen(entry) for entry in sys.path if frozen(entry) != os.path.realpath(entry)]
     return Program(cwd, command, search_path)
+
+
+def _executable_command(job: Job, frozen: Callable[[str], str]) -> list[str]:
+    """Return the command of a job's executable. `frozen` gives the snapshot's copy of a path, if the node needs one."""
+    assert job.executable
+
+    def copy_of(word: str) -> str | None:
+        path = os.path.join(job.cwd, word)
+        copy = frozen(path)
+        return copy if copy not in (path, os.path.realpath(path)) and os.path.isfile(copy) else None
+
+    def argument(word: str) -> str:
+        """Swap a file for its copy if it is code, or is missing here. The program may write to any other."""
+        copy = copy_of(word) if os.path.isdir(job.cwd) or os.path.isabs(word) else None
+        if copy is None:
+            return word
+        is_code = word.endswith((".py", ".sh")) or os.access(copy, os.X_OK)
+        return copy if is_code or not os.path.exists(os.path.join(job.cwd, word)) else word
+
+    name, *arguments = job.command
+    if job.executable == OUR_PYTHON:
+        names_python = os.path.basename(name).startswith("python")  # Otherwise it is -m, or a launcher's script.
+        return [sys.executable, *map(argument, arguments if names_python else job.command)]
+    is_from_path = "/" not in name and job.executable != os.path.join(job.cwd, name)
+    beside_cwd = os.path.join(frozen(job.cwd), name)
+    start = job.executable
+    if is_from_path and shutil.which(name, path=job.run.env.get("PATH")):
+        start = name  # The node's PATH may lead to another file than ours did.
+    elif not os.path.exists(start) and os.path.exists(beside_cwd):
+        start = beside_cwd  # A link, of which the snapshot has a copy.
+    return [copy_of(job.executable) or start, *map(argument, arguments)]

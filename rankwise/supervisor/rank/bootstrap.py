@@ -79,7 +79,11 @@ def _run(order: dict[str, Any]) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (hard_limit, hard_limit))
     link.config = order["config"]
     command = order["command"]
-    if order["function"]:
+    if order["is_executable"]:
+        from rankwise.supervisor.rank.executable import become
+
+        become(command)
+    elif order["function"]:
         _call(order["function"], order["path"])
     elif command[:1] == ["-m"]:
         _start_main(command[1:], order["path"])
