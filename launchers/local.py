@@ -10,10 +10,9 @@ from rankwise.execution.interfaces import Command, LaunchSpec, Submission, super
 from rankwise.formatting import amount
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
-from rankwise.supervisor import network
+from rankwise.supervisor import network, visible_gpus
 from rankwise.supervisor.processes import usable_cores
 
-from . import gpus
 from .mpi import command as mpirun
 from .pool import Share
 from .process import ProcessLauncher, after_setup, warn_of_slurm_keys
@@ -37,7 +36,7 @@ class LocalLauncher(ProcessLauncher):
                     f"cluster.{key} asks for other machines, and this is cluster=local. "
                     "Add cluster=slurm or cluster=mpi."
                 )
-        gpu_count = len(gpus.visible().ids)
+        gpu_count = len(visible_gpus.visible().ids)
         if (cluster.gpus_per_node or 0) > gpu_count:
             raise Refused(f"cluster.gpus_per_node is {cluster.gpus_per_node}, and this machine has {gpu_count}.")
         cluster.nodes = 1
@@ -80,7 +79,7 @@ class LocalLauncher(ProcessLauncher):
 
     def find_share(self, job: Job, taken: list[Share], *, with_spares: bool) -> Share | None:
         """Return free cores and GPUs for the job. A job that is larger than this machine gets the whole of it."""
-        cluster, all_cores, all_gpus = cluster_of(job), usable_cores(), gpus.visible()
+        cluster, all_cores, all_gpus = cluster_of(job), usable_cores(), visible_gpus.visible()
         cores = min(all_cores, job.world_size * (cluster.cpus_per_rank or 1))
         gpus_wanted = job.world_size if cluster.gpus_per_node is None else cluster.gpus_per_node
         gpu_count = min(len(all_gpus.ids), gpus_wanted)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from launchers import gpus
+from rankwise.supervisor import visible_gpus
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
@@ -29,4 +29,4 @@ def test_visible_gpus(tmp_path, monkeypatch, devices, variables, ids, variable):
     for node, simd_count in enumerate([0, 440, 440, 440]):
         (tmp_path / f"nodes/{node}").mkdir(parents=True)
         (tmp_path / f"nodes/{node}/properties").write_text(f"cpu_cores_count 8\nsimd_count {simd_count}\n")
-    assert gpus.visible(tmp_path, tmp_path / "nodes") == gpus.VisibleGpus(ids, variable)
+    assert visible_gpus.visible(tmp_path, tmp_path / "nodes") == visible_gpus.VisibleGpus(ids, variable)
