@@ -4,7 +4,7 @@ import dataclasses
 import os
 import signal
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from rankwise import schema
 from rankwise.errors import Refused, nearest
@@ -26,6 +26,8 @@ class Run:
     dry: bool = False
     max_restarts: int = 0
     max_requeues: int = 3
+    resumable: bool = False
+    """The program resumes from its own checkpoints, so the time limit is no reason to end the run."""
     start_timeout_s: float = 300
     max_code_mb: float = 100
     """The largest snapshot of the user's code. 0 takes none."""
@@ -33,6 +35,8 @@ class Run:
     env: dict[str, str] = field(default_factory=dict)
     outputs: list[str] = field(default_factory=list)
     """Globs for files to collect from the nodes' own disks."""
+    trackers: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)
+    """Where rank 0's metrics go, besides metrics.jsonl."""
     preload: list[str] = field(default_factory=list)
     """Modules that a standby process imports, ahead of the next attempt or packed trial."""
 
@@ -66,6 +70,10 @@ class Watch:
     node_timeout_s: float = 30
     children_timeout_s: float = 60
     """How long the processes that a rank leaves behind have to finish, after it has exited 0."""
+    frameworks: bool = True
+    """Whether Lightning, Hugging Face's Trainer and W&B are adapted to the run."""
+    nonfinite: Literal["warn", "fail"] = "warn"
+    """What follows when such a framework's loss or gradient norm turns NaN, and stays so."""
 
     def __post_init__(self) -> None:
         schema.require_at_least(0, "watch", children_timeout_s=self.children_timeout_s)

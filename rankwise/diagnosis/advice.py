@@ -310,6 +310,8 @@ def _for_job(advice: _Advice, job: Any) -> str:
     """Adapt a step to the job that failed. Its job.json may be damaged, and then the step stays as it is."""
     if _lookup(job, "workflow", "stages") is False:  # The preflight, whose findings each come with a remedy.
         return "rankwise rerun {run}  # once that is mended"
+    if advice.kinds == ("time_limit",) and not _lookup(job, "run", "resumable"):
+        return _RESUME + "  # if the program resumes from its own checkpoints, run.resumable=true requeues it"
     if advice.for_run == _NATIVE and _lookup(job, "debug", "core"):
         return _LOOK
     if advice.for_run == _CUDA and _lookup(job, "debug", "env", "CUDA_LAUNCH_BLOCKING") is not None:

@@ -22,6 +22,13 @@ class Outcome:
     """The ranks left in good order before the time limit."""
     lost_in_staging: bool = False
     """The verdict's hosts fell silent or died while data was staged."""
+    resumable: bool = False
+    """The job has `run.resumable`."""
+
+    @property
+    def needs_more_time(self) -> bool:
+        """Whether the attempt ran out of time, and the program can go on in another."""
+        return self.took_the_warning or (self.resumable and self.verdict.kind == "time_limit")
 
     @property
     def bad_hosts(self) -> list[str]:
@@ -46,13 +53,13 @@ def decide(history: list[Outcome], max_restarts: int, max_requeues: int) -> Deci
         return Decision(False)
     if last.verdict.kind == "preempted":
         return Decision(True, "Preempted: the job goes back in the queue.", avoid)
-    if last.took_the_warning:
-        requeues = sum(outcome.took_the_warning for outcome in history)
+    if last.needs_more_time:
+        requeues = sum(outcome.needs_more_time for outcome in history)
         if requeues > max_requeues:
             return Decision(False, f"It is not requeued again: run.max_requeues is {max_requeues}.")
         return Decision(True, f"Out of time: requeue {requeues} of {max_requeues}.", avoid)
 
-    failures = [each for each in history if each.verdict.kind != "preempted" and not each.took_the_warning]
+    failures = [each for each in history if each.verdict.kind != "preempted" and not each.needs_more_time]
     if len(failures) > max_restarts:
         return Decision(False, f"All of run.max_restarts={max_restarts} is spent." if max_restarts else "")
     blames_the_program = last.verdict.kind not in NOT_THE_PROGRAMS_FAULT and not last.lost_in_staging
@@ -74,18 +81,19 @@ def decide_for(job: Job, run: RunDir, record: RunRecord, verdict: Verdict) -> De
     for attempt in earlier:
         stored = read_record(attempt.verdict, Verdict) if attempt.number >= record.first_attempt else None
         if stored:
-            history.append(_outcome(attempt, stored))
-    decision = decide([*history, _outcome(last, verdict)], job.run.max_restarts, job.run.max_requeues)
+            history.append(_outcome(job, attempt, stored))
+    decision = decide([*history, _outcome(job, last, verdict)], job.run.max_restarts, job.run.max_requeues)
     if decision.why and not decision.again:
         verdict.notes.append(decision.why)
     return decision
 
 
-def _outcome(attempt: AttemptDir, verdict: Verdict) -> Outcome:
+def _outcome(job: Job, attempt: AttemptDir, verdict: Verdict) -> Outcome:
     return Outcome(
         verdict,
         took_the_warning=verdict.kind == "time_limit" and _took_the_warning(attempt),
         lost_in_staging=verdict.kind == "staging" and _lost_a_host(attempt, verdict),
+        resumable=job.run.resumable,
     )
 
 
