@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from rankwise.diagnosis import mpi_calls
 from rankwise.diagnosis.evidence import RankEvidence
-from rankwise.diagnosis.frames import place
 from rankwise.diagnosis.grouping import group_by, minority
+from rankwise.diagnosis.phases import place_and_phase
 from rankwise.formatting import name_ranks, trim
 
 MOST_IN_SUMMARY = 3
@@ -80,7 +80,7 @@ def find(waiters: list[RankEvidence], finished: int, root: str) -> Deadlock | No
 def waits_of(ranks: list[RankEvidence], root: str) -> list[Wait]:
     """Group ranks by their MPI call and its line, the largest group first. A rank outside MPI has the call ""."""
     by_number = {rank.rank: rank for rank in ranks}
-    groups = group_by(((mpi_calls.call_in(rank.frames), place(rank.frames, root)), rank.rank) for rank in ranks)
+    groups = group_by(((mpi_calls.call_in(r.frames), place_and_phase(r.frames, root)), r.rank) for r in ranks)
     return [Wait(members, call, where, by_number[members[0]].statement) for (call, where), members in groups]
 
 

@@ -11,6 +11,7 @@ from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.findings import Finding, from_error
 from rankwise.diagnosis.frames import describe, is_users, place, split
 from rankwise.diagnosis.grouping import group_by, minority
+from rankwise.diagnosis.phases import place_and_phase
 from rankwise.diagnosis.waits import WaitGraph
 from rankwise.formatting import name_hosts, name_ranks, trim
 from rankwise.results.frame import Frame
@@ -196,7 +197,7 @@ class _Analysis:
 
     def _describe_hang(self, rank: RankEvidence) -> Finding:
         frames, stacks = rank.frames, rank.stacks
-        where = f" at {place(frames, self._root)}" if frames else ""
+        where = f" at {place_and_phase(frames, self._root)}" if frames else ""
         if call := mpi_calls.call_in(frames):
             where = f" in {call}{where}"
         finding = Finding(rank.rank, "hang", f"stuck{where}", frames=frames)
