@@ -19,7 +19,7 @@ _LIBRARY_ROOT = re.compile(r".*(?:^|/)(?:(?:site|dist)-packages|lib(?:64)?/(?:py
 _SUPERVISOR = re.compile(r"(?:^|/)rankwise/supervisor/")
 # In an editable install nothing else marks these files. A checkout is often named rankwise too, hence the list.
 _OUR_LIBRARY = re.compile(
-    r"(?:^|/)(rankwise/(?:(?:supervisor|training|staging|results|execution)/|(?:decorator|schema|secrets)\.py).*)"
+    r"(?:^|/)(rankwise/(?:(?:supervisor|training|integrations|staging|results|execution)/|(?:decorator|schema|secrets)\.py).*)"
 )
 # Our trainer and preflight are programs, like the user's, wherever they are installed.
 _OUR_PROGRAMS = re.compile(r"/(?:site|dist)-packages/workflows/(?:train|check)/")

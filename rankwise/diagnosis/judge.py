@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from rankwise.diagnosis import culprits, leftovers, ranking, stalls
+from rankwise.diagnosis.divergence import add_divergence
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.findings import Finding, examine
 from rankwise.diagnosis.ranking import Basis
@@ -38,6 +39,7 @@ def judge(attempt: AttemptDir) -> Verdict:
     record = evidence.record
     if verdict.kind != "gpu_binding":
         verdict.notes[:0] = unusable_gpu_notes(evidence)
+    add_divergence(verdict, evidence)
     verdict.notes[:0] = leftovers.undelivered_notes(evidence)
     verdict.notes += leftovers.ended_children_notes(evidence)
     # On a full disk the timeline cannot tell of this, and a reader must know that the logs are not whole.

@@ -73,6 +73,19 @@ class Interruption:
     hosts: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """A loss or gradient norm that has turned NaN or Inf, and stayed so."""
+
+    name: str
+    step: int
+    """The first step at which it was not finite."""
+
+    @property
+    def text(self) -> str:
+        return f"{self.name} has been NaN or Inf since step {self.step}"
+
+
 @dataclass(kw_only=True)
 class AttemptRecord:
     """attempt.json: what the hub saw."""
@@ -110,6 +123,9 @@ class AttemptRecord:
     """The nodes that have not delivered all their outputs, or not yet."""
     output_notes: list[str] = field(default_factory=list)
     """For the verdict: the outputs that are not at the paths where the script put them."""
+    divergence: Divergence | None = None
+    diverged_first: list[int] = field(default_factory=list)
+    """The ranks that had `divergence` at its first step."""
     launcher_exit: int | None = None
     interruption: Interruption | None = None
 

@@ -16,7 +16,7 @@ from rankwise import schema
 from rankwise.results.files import append_line, read_tail, write_atomically, write_json
 from rankwise.results.frame import Frame
 from rankwise.results.layout import RankDir
-from rankwise.results.records import FATAL_SIGNALS, ErrorRecord, ExitRecord, StacksRecord, ThreadStack
+from rankwise.results.records import FATAL_SIGNALS, Divergence, ErrorRecord, ExitRecord, StacksRecord, ThreadStack
 from rankwise.secrets import Secrets, map_text
 from rankwise.supervisor import gpus, linux, stacks
 from rankwise.supervisor.activity import Activity, ActivityTracker
@@ -70,6 +70,7 @@ class RankObserver:
         self.progress = Progress()
         self.listening = False
         """The program has a stop flag, and will say so if it obeys it."""
+        self.divergence: Divergence | None = None
         self.stopping = False
         """The stop order has come, so whatever happens next may be its effect."""
         self._failure: Failure | None = None
@@ -139,6 +140,8 @@ class RankObserver:
                     self.record.exit_frames = [Frame(**frame) for frame in event["frames"]]
                 case "dump":
                     self._inside_view = event
+                case "divergence":
+                    self.divergence = Divergence(**event["found"]) if event["found"] else None
                 case "listening":
                     self.listening = True
                 case "interrupted":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rankwise.job import Job
-from rankwise.results.records import StagingFailure, Undelivered
+from rankwise.results.records import Divergence, StagingFailure, Undelivered
 from rankwise.supervisor import signals
 
 HEARTBEAT_S = 1.0
@@ -79,6 +79,7 @@ class Status:
     step: int | None = None
     logged: int = 0
     """Calls of `training.log`."""
+    divergence: Divergence | None = None
     activity: int = 0
     work: int = 0
     background: int = 0

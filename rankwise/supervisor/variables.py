@@ -2,6 +2,7 @@
 
 import os
 
+from rankwise.integrations import settings as integration_settings
 from rankwise.job import Job
 from rankwise.supervisor import network, processes
 from rankwise.supervisor.folders import Folders
@@ -20,6 +21,7 @@ def for_rank(
     }
     return {
         **{name: value for name, value in defaults.items() if name not in os.environ},
+        **integration_settings.variables(job, os.environ),
         **job.debug.env,
         **job.run.env,
         **assignment.variables,

@@ -84,6 +84,7 @@ class RankWatcher:
         while not self._rank.has_exited():
             safely(self._pass_on_signals)
             safely(self._observer.listen)
+            safely(self._pass_on_divergence)
             safely(self._dump_if_ordered)
             safely(self._pass_on_warning)
             safely(self._stop_if_ordered)
@@ -94,6 +95,7 @@ class RankWatcher:
         safely(self._pass_on_signals)
         safely(self._note_end_for_delivery)
         safely(self._note_exit)
+        safely(self._pass_on_divergence)
         # At once, since the launcher may be about to kill us. It is saved again when there is more to say.
         self._reporting.save_exit(self._rank)
         self._hub.update(phase="exited", returned=self._record.returned, step=self._observer.progress.step)
@@ -112,6 +114,10 @@ class RankWatcher:
         if self._gpu_check and self._gpu_check.problem:
             self._record.gpu_problem = self._gpu_check.problem
             self._reporting.warn(f"the job asked for GPUs, but torch can use none here: {self._gpu_check.problem}")
+
+    def _pass_on_divergence(self) -> None:
+        if self._observer.divergence != self._hub.status.divergence:
+            self._hub.update(divergence=self._observer.divergence)
 
     def _dump_if_ordered(self) -> None:
         orders = self._hub.orders

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rankwise.supervisor.rank import link
-from rankwise.training import ranks, timing
+from rankwise.training import ranks, timing, trackers
 from rankwise.training.bookkeeping import never_raises, report_once
 
 _MOST_WAITING_LINES = 10_000
@@ -64,6 +64,7 @@ def _record(number: int, metrics: dict[str, Any]) -> None:
         print(line, flush=True)
     else:
         file.add(line.encode() + b"\n")
+    trackers.write(row)
 
 
 class _MetricsFile:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rankwise.formatting import name_hosts, name_ranks
 from rankwise.job import Job
-from rankwise.results.records import AttemptRecord, Reason, StagingFailure
+from rankwise.results.records import AttemptRecord, Divergence, Reason, StagingFailure
 from rankwise.supervisor.protocol import HEARTBEAT_S, Failure, Status
 
 SETTLE_S: dict[Failure, float] = {"cause": 1.0, "echo": 1.0, "timeout": 0.0}
@@ -62,6 +62,7 @@ class Monitor:
         self._record = record
         self._say = say
         self._failures: dict[int, Failure] = {}
+        self._divergences: dict[int, Divergence] = {}
         self._failed_at = 0.0
         self._stopped_at = 0.0
         self._progress_at = 0.0
@@ -88,6 +89,8 @@ class Monitor:
         if status.failure and status.rank not in self._failures and not status.stopping:
             self._note_failure(status.rank, status.failure)
         self._weigh_activity(before, status)
+        if status.divergence != before.divergence:
+            self._note_divergence(status)
         if status.signal and not self._record.signalled:
             self._record.signalled = True
             self._say("signal", f"Rank {status.rank} on {status.host} was sent {status.signal}.", rank=status.rank)
@@ -101,6 +104,21 @@ class Monitor:
         if warning not in self._record.warnings:
             self._record.warnings = [*self._record.warnings, warning][-MOST_WARNINGS:]
             self._say("warning", warning)
+
+    def _note_divergence(self, status: Status) -> None:
+        """Keep the earliest divergence that any rank still has, and say when the job gets one or recovers."""
+        record = self._record
+        had_diverged = record.divergence is not None
+        if status.divergence:
+            self._divergences[status.rank] = status.divergence
+        else:
+            del self._divergences[status.rank]
+        first = record.divergence = min(self._divergences.values(), key=lambda found: found.step, default=None)
+        record.diverged_first = sorted(rank for rank, found in self._divergences.items() if found == first)
+        if first is None:
+            self._say("warning", "The values that were NaN or Inf are finite again.")
+        elif not had_diverged:
+            self._say("warning", f"On rank {status.rank}, {first.text}.")
 
     def note_staging_error(self, error: StagingFailure) -> None:
         """Keep the first staging error that is not an echo, with all the hosts that had it."""

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rankwise import integrations
 from rankwise.errors import Diagnosed
 from rankwise.supervisor import linux, signals
 from rankwise.supervisor.rank import crash, link, reporter, sockets
@@ -78,6 +79,7 @@ def _run(order: dict[str, Any]) -> None:
         _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
         resource.setrlimit(resource.RLIMIT_CORE, (hard_limit, hard_limit))
     link.config = order["config"]
+    integrations.install()
     command = order["command"]
     if order["is_executable"]:
         from rankwise.supervisor.rank.executable import become

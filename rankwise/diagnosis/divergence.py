@@ -1,0 +1,19 @@
+"""Adds to a verdict that a framework's loss or gradient norm turned NaN and stayed so."""
+
+from rankwise.diagnosis.evidence import Evidence
+from rankwise.formatting import name_ranks
+from rankwise.results.verdict import Verdict
+
+
+def add_divergence(verdict: Verdict, evidence: Evidence) -> None:
+    """Say where the divergence began, if there was one: as a note, or as the summary if it ended the job."""
+    found, ranks = evidence.record.divergence, evidence.record.diverged_first
+    if found is None:
+        return
+    if verdict.kind == "nonfinite" and verdict.error_type.endswith("Diverged"):
+        # The others got the NaN through their gradients a step later, and may have noticed it as soon.
+        verdict.ranks, verdict.hosts = ranks, evidence.hosts_of(ranks)
+        verdict.summary = verdict.evidence[0] = found.text
+        return
+    note = f"The {found.text}, first on {name_ranks(ranks)}. watch.nonfinite=fail would have ended the job."
+    verdict.notes.insert(0, note)
