@@ -6,13 +6,13 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any, cast, get_args
 
-from rankwise.diagnosis import signatures
+from rankwise.diagnosis import native, signatures
 from rankwise.diagnosis.evidence import RankEvidence
 from rankwise.diagnosis.frames import parse_fault, parse_traceback
 from rankwise.diagnosis.signatures import Role
 from rankwise.formatting import amount, trim
 from rankwise.results.frame import Frame
-from rankwise.results.records import FATAL_SIGNALS, ErrorRecord, ExitRecord
+from rankwise.results.records import FATAL_SIGNALS, CrashRecord, ErrorRecord, ExitRecord
 from rankwise.results.verdict import Kind
 
 NEARLY_FULL_BYTES = 16 << 20
@@ -51,7 +51,9 @@ class Finding:
 def examine(rank: RankEvidence) -> Finding | None:
     """Return how the rank failed, or None if it succeeded, was stopped while healthy, or left no word."""
     record = rank.exit
-    if record and (record.pid is None or record.succeeded):
+    if record and record.pid is None:
+        return None
+    if record and record.succeeded and not (rank.crash and rank.crash.in_mpi):
         return None
     finding = _from_failure(rank)
     if finding is None:
@@ -73,6 +75,9 @@ def _from_failure(rank: RankEvidence) -> Finding | None:
     record = rank.exit
     if rank.fatal_error:  # Whatever followed, a crash included, followed from it.
         return from_error(rank, rank.fatal_error)
+    crash = None if rank.fault else native.decisive_crash(rank)
+    if crash:
+        return from_native_crash(rank, crash) if crash.signal else _from_exit_in_mpi(rank, crash)
     if rank.fault or (record and record.signal in FATAL_SIGNALS.values()):
         return _from_crash(rank)
     if record is None or record.code:
@@ -171,13 +176,40 @@ def _from_crash(rank: RankEvidence) -> Finding:
         finding.details.append("It crashed in a native thread; the Python frames are the main thread's.")
     if not native and rank.stacks and rank.stacks.problem:
         finding.details.append(f"No native frames: {rank.stacks.problem}")
+    _add_signals_reason(finding, rank, name)
+    return finding
+
+
+def from_native_crash(rank: RankEvidence, crash: CrashRecord) -> Finding:
+    """Describe the crash of a program that is not Python."""
+    assert crash.signal
+    summary = f"{crash.signal}: {signal.strsignal(signal.Signals[crash.signal])}"
+    finding = Finding(rank.rank, "native_crash", summary, frames=native.telling_frames(crash), late=crash.late)
+    finding.details = native.details(crash)
+    _add_signals_reason(finding, rank, crash.signal)
+    return finding
+
+
+def _from_exit_in_mpi(rank: RankEvidence, crash: CrashRecord) -> Finding:
+    """Describe a program that exited without MPI_Finalize. Fortran's STOP "message" does so, with code 0."""
+    if crash.code:
+        finding = _from_exit_code(rank, crash.code)
+    else:
+        finding = Finding(rank.rank, "early_exit", "exited with code 0, without calling MPI_Finalize")
+        finding.details = [f"Last output: {trim(line)}" for line in rank.last_lines(1)]
+    finding.frames, finding.late = native.telling_frames(crash), crash.late
+    return finding
+
+
+def _add_signals_reason(finding: Finding, rank: RankEvidence, name: str) -> None:
+    """Add to a crash what explains its signal, and its core file."""
+    record = rank.exit
     if name == "SIGABRT":
         _add_abort_reason(finding, rank.last_lines(60))
     elif name == "SIGBUS" and record and record.free_bytes.get("/dev/shm", NEARLY_FULL_BYTES) < NEARLY_FULL_BYTES:
         finding.kind, finding.summary = "shm_exhausted", "SIGBUS: a write to shared memory, with /dev/shm full"
     if record and record.core:
         finding.details.append(f"Core file: {record.core}")
-    return finding
 
 
 def _add_abort_reason(finding: Finding, lines: list[str]) -> None:
@@ -210,8 +242,14 @@ def _from_exit(rank: RankEvidence, record: ExitRecord) -> Finding | None:
         return Finding(
             rank.rank, "killed", f"{sent} from outside the job, with no sign of memory running out", late=late
         )
+    finding = _from_exit_code(rank, record.code)
+    finding.late = late
+    return finding
+
+
+def _from_exit_code(rank: RankEvidence, code: int | None) -> Finding:
     lines = rank.last_lines(3)
-    finding = Finding(rank.rank, "exit_code", f"exited with code {record.code}", late=late)
+    finding = Finding(rank.rank, "exit_code", f"exited with code {code}")
     finding.details = [f"Last output: {trim(line)}" for line in lines[-1:]]
     match = _classify("\n".join(lines))
     if match:

@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rankwise.diagnosis import ranking
+from rankwise.diagnosis import native, ranking
 from rankwise.diagnosis.evidence import RankEvidence
-from rankwise.diagnosis.findings import Finding
-from rankwise.diagnosis.frames import place
+from rankwise.diagnosis.findings import Finding, from_native_crash
+from rankwise.diagnosis.frames import is_users, place
 from rankwise.diagnosis.logs.attempts import last_attempt
 from rankwise.diagnosis.logs.events import NOBODY, Event, Exit, Failure, Fatality, Output
 from rankwise.diagnosis.logs.evidence import Evidence
@@ -60,14 +60,31 @@ def with_output(finding: Finding, rank: RankEvidence) -> Finding:
     reading = _read(_output_of(rank))
     lead = reading.explanation.event
     if only_an_exit:
-        if _explains_an_exit(lead):
-            return _from_reading(finding, reading, rank)
-        return _with_last_lines(finding, reading.last_lines) if finding.kind == "exit_code" else finding
+        return _with_childs_crash(_explain_exit(finding, reading, rank), rank)
     # The supervisor knows which exception or signal ended the rank. But a library may have said why just before.
     if isinstance(lead, Failure) and _says_why(lead, finding):
         better = _from_reading(finding, reading, rank)
         return replace(better, frames=finding.frames or better.frames, details=[finding.summary, *finding.details])
     return finding if finding.frames else replace(finding, frames=reading.frames)
+
+
+def _explain_exit(finding: Finding, reading: _Reading, rank: RankEvidence) -> Finding:
+    if not _explains_an_exit(reading.explanation.event):
+        return _with_last_lines(finding, reading.last_lines) if finding.kind == "exit_code" else finding
+    better = _from_reading(finding, reading, rank)
+    if any(frame.native and is_users(frame) for frame in finding.frames):  # The whole stack, as it exited.
+        better.frames = finding.frames
+    return better
+
+
+def _with_childs_crash(finding: Finding, rank: RankEvidence) -> Finding:
+    """Add the crash of a process that a script started: as the cause if its output ends on that, or else as a hint."""
+    crash = rank.crash
+    if crash is None or crash.signal is None:
+        return finding
+    if finding.kind == "native_crash":
+        return from_native_crash(rank, crash)
+    return replace(finding, details=[*finding.details, native.earlier_crash(crash)])
 
 
 def with_error_before_hang(finding: Finding, rank: RankEvidence) -> Finding:
@@ -108,6 +125,8 @@ def _is_only_an_exit(rank: RankEvidence) -> bool:
     if error := rank.fatal_error:
         about_another = ranking.is_wrapper(error.text) or "CalledProcessError" in error.type or "ray::" in error.message
         return error.type == "SystemExit" or about_another
+    if crash := native.decisive_crash(rank):
+        return crash.signal is None and crash.code != 0
     return not rank.fault and not (rank.exit and rank.exit.signal)
 
 

@@ -225,14 +225,18 @@ class ExitRecord:
 
 @dataclass(kw_only=True)
 class CrashRecord:
-    """crash.json: the crash of a program that is not Python."""
+    """crash.json: a program that is not Python crashed, or exited without MPI_Finalize."""
 
     format: int = FORMAT
-    signal: str
+    signal: str | None = None
+    code: int | None = None
+    """Its exit code, if there was no signal."""
     pid: int = 0
     program: str = ""
     of_rank: bool = False
     """It was the rank's own process. Otherwise it was a descendant, whose crash the rank may have outlived."""
+    in_mpi: bool = False
+    """It was a member of the job's MPI world, and had not called MPI_Finalize."""
     late: bool = False
     """It came after a stop order or a signal, which may have caused it."""
     frames: list[Frame] = field(default_factory=list)

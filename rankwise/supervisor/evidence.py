@@ -23,6 +23,7 @@ from rankwise.supervisor.activity import Activity, ActivityTracker
 from rankwise.supervisor.cgroup import MemoryGroup
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.meter import Meter
+from rankwise.supervisor.native.family import program_first
 from rankwise.supervisor.processes import Probe
 from rankwise.supervisor.protocol import Failure
 from rankwise.supervisor.rank import crash
@@ -49,6 +50,7 @@ class RankObserver:
         files: Where its evidence goes.
         environment: Its variables.
         cwd: Its working directory.
+        is_executable: The rank is a binary or a wrapper, and not our Python.
         secrets: What must not be written.
         keep: Calls a function that writes evidence, and finds room for that on a full disk.
         on_failure: Called once, as soon as the rank has failed, with how the hub should react.
@@ -62,6 +64,7 @@ class RankObserver:
         *,
         environment: Mapping[str, str],
         cwd: str,
+        is_executable: bool,
         secrets: Secrets,
         keep: Callable[[Callable[[], object]], None],
         on_failure: Callable[[Failure], None],
@@ -78,6 +81,7 @@ class RankObserver:
         self._files = files
         self._environment = environment
         self._cwd = cwd
+        self._is_executable = is_executable
         self._secrets = secrets
         self._keep = keep
         self._on_failure = on_failure
@@ -154,6 +158,11 @@ class RankObserver:
         if error.thread is None:
             self._inside_view = None
             self._fail("\n".join([error.text, *error.causes]), echo=error.kind == "echo", paths=paths)
+
+    def note_crash(self) -> None:
+        """Tell the hub that the rank has failed, in a program that is not Python."""
+        last_line = self._last_output().rstrip().rpartition("\n")[2]
+        self._fail(last_line, paths=_ABSOLUTE_PATH.findall(last_line)[:4])
 
     def _fail(self, text: str, *, echo: bool = False, paths: list[str] | None = None) -> None:
         """Tell the hub how to react to a failure that `text` describes. Whose fault it was is the verdict's to say."""
@@ -249,6 +258,10 @@ class RankObserver:
             self._wait_for_inside_view(RECORDER_S)
 
     def _look(self, ending: bool) -> None:
+        if self._is_executable:
+            pids = program_first(self._meter.family())[: 1 + MOST_CHILDREN]
+            self._save_stacks(stacks.read_live(pids, DUMP_S, ending=ending))
+            return
         self._ask_for_inside_view(0.3)
         children = [child.pid for child in self._meter.family()[1 : 1 + MOST_CHILDREN]]
         record = stacks.read_live([self._rank.pid, *children], DUMP_S, ending=ending)
@@ -290,6 +303,8 @@ class RankObserver:
         record.returned = self.record.returned
         record.last_active = self._tracker.last_active
         record.calls = self.progress.calls
+        for process in record.processes:
+            process.statement = self._secrets.scrub(process.statement)
         if self._throttles_when_idle is not None:
             record.memory_throttles = self._memory.throttles() - self._throttles_when_idle
         inside = {name: value for name, value in (self._inside_view or {}).items() if name != "frames"}

@@ -13,6 +13,7 @@ from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.events import Events
 from rankwise.supervisor.folders import Folders
+from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, WARNINGS, Assignment, AttemptDetails, Orders, Status, Ticket
 from rankwise.supervisor.reporting import Reporting
@@ -112,6 +113,9 @@ class Supervisor:
         found = program.locate(job, variables.get(program.CODE_VARIABLE), self._folders.scratch.work)
         if found.cwd != job.cwd and assignment.stager is not None:
             self._reporting.warn(f"{job.cwd} does not exist here, so ranks start in {found.cwd}")
+        crashes = CrashListener(self._reporting)
+        if job.executable:  # These are for the program alone, and not for the Python that becomes it.
+            variables |= crashes.open(environment)
         rank.order(**vars(found), variables=variables, function=job.function, config=job.config, core=job.debug.core)
         self._record.pid = rank.pid
         self._hub.update(phase="running")
@@ -121,6 +125,7 @@ class Supervisor:
             self._reporting,
             self._events,
             self._node,
+            crashes,
             environment=environment,
             cwd=found.cwd,
             is_first_on_node=assignment.stager is not None,

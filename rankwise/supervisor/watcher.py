@@ -13,6 +13,7 @@ from rankwise.supervisor.events import POLL_S, Events
 from rankwise.supervisor.evidence import RankObserver
 from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, SURVEY_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, WARNINGS
 from rankwise.supervisor.reporting import Reporting
@@ -34,6 +35,7 @@ class RankWatcher:
         reporting: Where what happens is reported.
         events: The supervisor's signals.
         node: What this supervisor has started for the whole node.
+        crashes: Hears of the crashes of the rank's programs that are not Python.
         environment: The rank's variables.
         cwd: The rank's working directory.
         is_first_on_node: Whether to make the checks that are needed once for a node.
@@ -46,6 +48,7 @@ class RankWatcher:
         reporting: Reporting,
         events: Events,
         node: NodePreparation,
+        crashes: CrashListener,
         *,
         environment: Mapping[str, str],
         cwd: str,
@@ -59,6 +62,7 @@ class RankWatcher:
         self._record = reporting.record
         self._events = events
         self._node = node
+        self._crashes = crashes
         self._environment = environment
         self._cwd = cwd
         self._is_first_on_node = is_first_on_node
@@ -68,6 +72,7 @@ class RankWatcher:
             self._folders.evidence,
             environment=environment,
             cwd=cwd,
+            is_executable=job.executable is not None,
             secrets=reporting.secrets,
             keep=self._folders.keep,
             on_failure=lambda role: self._hub.update(failure=role),
@@ -84,6 +89,7 @@ class RankWatcher:
         while not self._rank.has_exited():
             safely(self._pass_on_signals)
             safely(self._observer.listen)
+            safely(self._serve_crashes)
             safely(self._pass_on_divergence)
             safely(self._dump_if_ordered)
             safely(self._pass_on_warning)
@@ -91,9 +97,11 @@ class RankWatcher:
             safely(self._measure_if_due)
             self._note_gpu_problem()
             until_next_measurement_s = max(0.01, self._next_measurement - time.monotonic())
-            self._events.sleep(POLL_S if self._observer.stopping else until_next_measurement_s, *self._rank.open_pipes)
+            descriptors = (*self._rank.open_pipes, *self._crashes.descriptors)
+            self._events.sleep(POLL_S if self._observer.stopping else until_next_measurement_s, *descriptors)
         safely(self._pass_on_signals)
         safely(self._note_end_for_delivery)
+        safely(self._close_crashes)
         safely(self._note_exit)
         safely(self._pass_on_divergence)
         # At once, since the launcher may be about to kill us. It is saved again when there is more to say.
@@ -118,6 +126,18 @@ class RankWatcher:
     def _pass_on_divergence(self) -> None:
         if self._observer.divergence != self._hub.status.divergence:
             self._hub.update(divergence=self._observer.divergence)
+
+    def _serve_crashes(self) -> None:
+        self._crashes.serve(self._rank.pid, late=self._was_asked_to_end, on_rank_crash=self._observer.note_crash)
+
+    def _close_crashes(self) -> None:
+        self._crashes.close(self._rank.status, late=self._was_asked_to_end)
+        if self._crashes.broke_mpi:
+            self._observer.note_crash()
+
+    @property
+    def _was_asked_to_end(self) -> bool:
+        return self._observer.stopping or self._record.signalled is not None
 
     def _dump_if_ordered(self) -> None:
         orders = self._hub.orders
@@ -214,10 +234,9 @@ class RankWatcher:
     def _note_end_for_delivery(self) -> None:
         """Tell the delivery process how the rank ended, before it takes a file that the rank had open for whole."""
         assert self._rank.status is not None
-        was_asked_to_end = self._observer.stopping or self._record.signalled is not None
         raised = os.path.exists(self._folders.evidence.errors)
         abrupt = self._rank.status < 0 or (self._rank.status > 0 and not raised)
-        self._folders.claim.record_end(clean=self._rank.status == 0 and not was_asked_to_end, abrupt=abrupt)
+        self._folders.claim.record_end(clean=self._rank.status == 0 and not self._was_asked_to_end, abrupt=abrupt)
 
     def _note_exit(self) -> None:
         if self._rank.status == 0:  # Whatever goes wrong below, a success must be recorded as one.

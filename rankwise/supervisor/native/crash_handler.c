@@ -1,7 +1,7 @@
 /* Loaded by LD_PRELOAD into each process of a rank that is not Python. See handler.py.
  *
- * It does nothing until the process gets a fatal signal. It then tells the supervisor, and waits while that reads the
- * stack from outside. Afterwards the process dies of the signal, as it would have.
+ * It does nothing until the process gets a fatal signal, or exits between MPI_Init and MPI_Finalize. It then tells the
+ * supervisor, and waits while that reads the stack from outside. Afterwards the process ends as it would have.
  *
  * A container may have an older C library than this was built with, and one missing symbol would keep every program
  * there from starting. So this uses only functions whose symbols have not changed: no fstat, atoi or dlsym.
@@ -23,9 +23,15 @@
 #define PATIENCE_MS 15000
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
 
+/* These are null where the process lacks them. */
+extern int MPI_Initialized(int *answer) __attribute__((weak));
+extern int MPI_Finalized(int *answer) __attribute__((weak));
+extern int on_exit(void (*function)(int, void *), void *argument) __attribute__((weak));
+
 static const int fatal_signals[] = {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL};
 static struct sockaddr_un supervisor = {.sun_family = AF_UNIX};
 static socklen_t supervisor_size;
+static long first_pid; /* A child that is forked has a copy of MPI's state, but is no member of the job. */
 static char spare_stack[128 * 1024]; /* A handler cannot run on a stack that has overflowed. */
 
 static int is_fatal(int number) {
@@ -44,13 +50,21 @@ static int signal_this_thread(int number) {
     return syscall(SYS_tgkill, syscall(SYS_getpid), syscall(SYS_gettid), number);
 }
 
-/* Send the signal's number, and wait until the supervisor hangs up. Without a supervisor, return at once. */
-static void wait_for_supervisor(int number) {
-    unsigned char message = number;
+static int is_in_mpi(void) {
+    int initialized = 0, finalized = 0;
+    if (!MPI_Initialized || !MPI_Finalized || syscall(SYS_getpid) != first_pid) return 0;
+    MPI_Finalized(&finalized);
+    if (!finalized) MPI_Initialized(&initialized);
+    return initialized;
+}
+
+/* Report a signal, or else an exit code, and wait until the supervisor hangs up. Without one, return at once. */
+static void wait_for_supervisor(int number, int code) {
+    unsigned char message[] = {number, code, is_in_mpi()};
     struct pollfd link = {.fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
     if (link.fd < 0) return;
     if (connect(link.fd, (struct sockaddr *)&supervisor, supervisor_size) == 0 &&
-        send(link.fd, &message, 1, MSG_NOSIGNAL) == 1) {
+        send(link.fd, message, sizeof message, MSG_NOSIGNAL) == sizeof message) {
         sigset_t all, before; /* A timer would end the wait, or renew it for ever. */
         sigfillset(&all);
         sigprocmask(SIG_BLOCK, &all, &before);
@@ -62,14 +76,20 @@ static void wait_for_supervisor(int number) {
 
 static void on_fatal_signal(int number) {
     struct sigaction by_default = {.sa_handler = SIG_DFL};
-    wait_for_supervisor(number);
+    wait_for_supervisor(number, 0);
     sigaction(number, &by_default, NULL);
     signal_this_thread(number); /* It arrives as this returns, so a core file shows the crash and not the handler. */
 }
 
+/* This runs after the program's own exit handlers, one of which may call MPI_Finalize. */
+static void on_any_exit(int code, void *unused) {
+    (void)unused;
+    if (is_in_mpi()) wait_for_supervisor(0, code);
+}
+
 /* A runtime such as gfortran's replaces our handler. Its own prints a report, restores the default, and calls this. */
 int raise(int number) {
-    if (is_fatal(number) && has_default_action(number)) wait_for_supervisor(number);
+    if (is_fatal(number) && has_default_action(number)) wait_for_supervisor(number, 0);
     return signal_this_thread(number);
 }
 
@@ -106,6 +126,8 @@ __attribute__((constructor)) static void start(void) {
     unsigned long pid = 0;
     for (; *name >= '0' && *name <= '9'; name++) pid = 10 * pid + (*name - '0');
     prctl(PR_SET_PTRACER, pid, 0UL, 0UL, 0UL); /* Where Yama restricts ptrace, a child does not inherit the permission. */
+    first_pid = syscall(SYS_getpid);
+    if (on_exit && MPI_Initialized) on_exit(on_any_exit, NULL);
     catch_fatal_signals();
     flush_each_line_of_the_log();
     errno = errno_before;

@@ -1,4 +1,4 @@
-"""Hears from crash_handler.c when a process of the rank crashes, and records where before letting it die."""
+"""Hears from crash_handler.c when a process crashes or exits in the middle of MPI, and records where it was."""
 
 import logging
 import os
@@ -22,6 +22,7 @@ MIRROR_S = 0.5
 LOOKS_A_MINUTE = 5
 """A script may run many programs that crash, as a test suite does, and must not be slowed by a look at each."""
 _FATAL = {signal.Signals[name].value: name for name in FATAL_SIGNALS.values()}
+_MPI_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK")
 _HANDLER_NOT_RUN = "our crash handler did not run, as in a static binary or one with a handler of its own"
 
 
@@ -32,11 +33,13 @@ class CrashListener:
         self._reporting = reporting
         self._socket: socket.socket | None = None
         self._unavailable = ""
+        self._environment: Mapping[str, str] = {}
         self._last: CrashRecord | None = None
         self._look_times: list[float] = []
 
     def open(self, environment: Mapping[str, str]) -> dict[str, str]:
-        """Begin to listen, and return the variables to add to the rank's. None if the handler cannot be had."""
+        """Begin to listen, and return the variables to add to the rank's. Empty if the handler cannot be had."""
+        self._environment = environment
         try:
             if sys.platform != "linux":
                 raise handler.Unavailable("they can only be read on Linux")
@@ -54,6 +57,17 @@ class CrashListener:
         """What becomes readable when a process crashes."""
         return [self._socket.fileno()] if self._socket else []
 
+    @property
+    def broke_mpi(self) -> bool:
+        """Whether a process has ended in a way that fails an MPI job, even if the rank exits 0.
+
+        mpirun would end the job then, but all that it sees is the supervisor, which is still there.
+        """
+        if self._last is None or not self._last.in_mpi:
+            return False
+        only_skipped_finalize = self._last.code == 0  # Open MPI's mpirun alone forbids that.
+        return not only_skipped_finalize or "OMPI_COMM_WORLD_RANK" in self._environment
+
     def serve(self, rank_pid: int, *, late: bool, on_rank_crash: Callable[[], None]) -> None:
         """Record the crash of a process that is waiting for us, if there is one, and then let it die.
 
@@ -70,11 +84,15 @@ class CrashListener:
             return
         with connection:
             crash = _read_report(connection)
-            if crash is None or (self._last and (self._last.of_rank or self._last.pid == crash.pid)):
+            if crash is None or self._has_graver_record(crash):
+                return
+            # A program that no launcher has connected to others is an MPI job of its own.
+            crash.in_mpi &= any(name in self._environment for name in _MPI_RANK_VARIABLES)
+            if crash.signal is None and not crash.in_mpi:
                 return
             crash.of_rank, crash.late = crash.pid == rank_pid, late
             self._save(crash)  # Another rank's death may have the launcher kill us while we look.
-            if crash.of_rank:
+            if crash.of_rank and crash.code != 0:
                 on_rank_crash()
             self._add_frames(crash)
             self._save(crash)
@@ -86,7 +104,7 @@ class CrashListener:
         if self._socket:
             self._socket.close()
             self._socket = None
-        if status is None or not was_watched or (self._last and self._last.of_rank):
+        if status is None or not was_watched or (self._last and (self._last.of_rank or self._last.in_mpi)):
             return
         problem = self._unavailable or _HANDLER_NOT_RUN
         if -status in _FATAL:
@@ -94,10 +112,14 @@ class CrashListener:
         elif status - 128 in _FATAL and self._last is None:  # A shell's status after its child died of the signal.
             self._save(CrashRecord(signal=_FATAL[status - 128], late=late, problem=problem))
 
+    def _has_graver_record(self, crash: CrashRecord) -> bool:
+        last = self._last
+        return last is not None and (last.of_rank or last.in_mpi or last.pid == crash.pid)
+
     def _add_frames(self, crash: CrashRecord) -> None:
         now = time.monotonic()
         self._look_times = [then for then in self._look_times if now - then < 60]
-        if len(self._look_times) >= LOOKS_A_MINUTE and not crash.of_rank:
+        if len(self._look_times) >= LOOKS_A_MINUTE and not (crash.of_rank or crash.in_mpi):
             crash.problem = "too many of the rank's processes crashed within a minute"
             return
         self._look_times.append(now)
@@ -127,10 +149,11 @@ def _read_report(connection: socket.socket) -> CrashRecord | None:
         return None
     connection.settimeout(1)
     try:
-        number = int.from_bytes(connection.recv(1))
-    except OSError as error:
+        number, code, in_mpi = connection.recv(3)
+    except (OSError, ValueError) as error:
         logger.debug("A crashed process said nothing: %s", error)
         return None
-    if number not in _FATAL:
-        return None
-    return CrashRecord(signal=_FATAL[number], pid=pid, program=linux.program_name(pid))
+    crash = CrashRecord(signal=_FATAL.get(number), pid=pid, program=linux.program_name(pid), in_mpi=bool(in_mpi))
+    if crash.signal is None:
+        crash.code = code
+    return crash
