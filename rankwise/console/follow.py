@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.console.output import show_bytes, show_text
 from rankwise.formatting import shown
+from rankwise.log import start_own_line
 from rankwise.results.files import Tail, read_json, read_tail
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.secrets import Secrets
@@ -73,6 +74,7 @@ class Follower:
         if progress:
             from rankwise.console.progress import TransferBar
 
+            start_own_line()
             self._bar = self._bar or TransferBar()
             self._bar.show(**progress)
         elif self._bar:

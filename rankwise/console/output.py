@@ -5,6 +5,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from rankwise.log import note_output
+
 if TYPE_CHECKING:
     from rankwise.results.verdict import Verdict
 
@@ -28,6 +30,7 @@ def show_bytes(data: bytes) -> None:
     """Write a program's output as it is."""
     if sys.stdout is None or not data:
         return
+    note_output(data)
     try:
         if hasattr(sys.stdout, "buffer"):
             sys.stdout.flush()

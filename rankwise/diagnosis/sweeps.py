@@ -16,7 +16,7 @@ from rankwise.results.records import RunRecord
 from rankwise.results.sweep import SweepRecord, Trial
 from rankwise.results.verdict import Verdict
 
-USUAL_METRICS = ("accuracy", "val_loss", "loss", "result")
+USUAL_METRICS = ("accuracy", "val_loss", "loss", "result", "train_loss", "val/loss", "train/loss")
 _SCORE = re.compile(r"acc|score|reward|auc|f1|bleu|rouge|precision|recall|iou|psnr", re.I)
 
 _MOST_VALUES_NAMED = 6
