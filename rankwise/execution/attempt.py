@@ -3,19 +3,17 @@
 import logging
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Callable
-from typing import IO
 
-from rankwise.execution.interfaces import Command, LaunchSpec
+from rankwise.execution.interfaces import LaunchSpec
+from rankwise.execution.launch import Launch
 from rankwise.execution.signals import Signals, describe_signal
 from rankwise.job import Job
 from rankwise.results import metrics, reserve
 from rankwise.results.layout import AttemptDir, RunDir
-from rankwise.supervisor import linux, processes
+from rankwise.supervisor import processes
 from rankwise.supervisor.hub.server import Hub
-from rankwise.supervisor.protocol import TICKET_VARIABLE
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class AttemptRunner:
         self.cancelled = False
         """Whether `rankwise cancel` stopped the ranks."""
         self._job, self._run, self._spec, self._signals = job, run, spec, signals
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._launch = Launch(spec.commands, attached=spec.attached)
         self._not_ours = processes.children()  # Such as the tee in `> >(tee log)`, which a shell leaves us.
         self._next_cancel_check = 0.0
 
@@ -54,12 +52,9 @@ class AttemptRunner:
 
     def start(self) -> None:
         """Start the supervisors."""
-        linux.adopt_orphans()
         reserve.set_aside(self._run, self._job.world_size)
         try:
-            with self.attempt.launcher_log.open("ab") as log:
-                for command in self._spec.commands:
-                    self._processes.append(self._spawn(command, log))
+            self._launch.start(self.hub.ticket, self.attempt.launcher_log)
         except OSError as error:
             self.hub.monitor.stop("launcher", f"the ranks could not be started: {error}")
 
@@ -82,8 +77,7 @@ class AttemptRunner:
         size_before_release = log.stat().st_size if log.exists() else None
         self.hub.release(int(not self.record.succeeded))
         self._wait_for_exits(self._exit_patience_s())
-        for process in self._processes:
-            process.terminate()
+        self._launch.terminate()
         self._wait_for_exits(EXIT_PATIENCE_S)
         processes.end_descendants(grace_s=0.2, spare=self._not_ours)
         self.hub.close()
@@ -95,19 +89,6 @@ class AttemptRunner:
         except OSError as error:
             logger.debug("%s could not be cut: %s", log, error)
         self._job.secrets(hub_key=self.hub.ticket.key).scrub_file(log)
-
-    def _spawn(self, command: Command, log: IO[bytes]) -> subprocess.Popen[bytes]:
-        output = None if self._spec.attached else log
-        return subprocess.Popen(
-            command.argv,
-            env={**os.environ, **command.variables, TICKET_VARIABLE: self.hub.ticket.encode()},
-            stdin=None if command.reads_stdin else subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            close_fds=not self._spec.attached,  # MPICH's channel is an inherited descriptor.
-            start_new_session=True,  # Ctrl-C is ours to pass on, in good order.
-            preexec_fn=None if command.is_supervisor else lambda: linux.die_with_parent(signal.SIGTERM),
-        )
 
     def _obey_stop_requests(self, cancel_is_requested: Callable[[], bool]) -> None:
         self.record.warned |= self._signals.warned
@@ -127,10 +108,10 @@ class AttemptRunner:
     def _notice_exits(self) -> None:
         """Stop the job if a command has exited too early, or if all have."""
         monitor = self.hub.monitor
-        statuses = [status for process in self._processes if (status := process.poll()) is not None]
+        statuses = self._launch.exit_statuses()
         if statuses and len(monitor.members) < self._job.world_size:
             monitor.stop("launcher", f"the launch ended with status {statuses[0]}, before all supervisors had joined")
-        if statuses and len(statuses) == len(self._processes) and not self._spec.attached:
+        if statuses and len(statuses) == len(self._launch.pids) and not self._spec.attached:
             # Supervisors that the launcher left behind may still be handing over their evidence, so the hub goes on.
             self.record.launcher_exit = max(statuses, key=abs)
             monitor.stop("launcher", f"the launcher exited with status {self.record.launcher_exit}")
@@ -142,5 +123,5 @@ class AttemptRunner:
 
     def _wait_for_exits(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and any(process.poll() is None for process in self._processes):
+        while time.monotonic() < deadline and self._launch.is_running():
             self.hub.turn(0.01)
