@@ -34,10 +34,15 @@ class MpiLauncher(ProcessLauncher):
         if cluster.hosts is None and cluster.hostfile is None:
             raise Refused("cluster=mpi needs hosts. Add 'cluster.hosts=[n1,n2]', or cluster.hostfile=FILE.")
         listed = hosts.of(cluster)
-        cluster.nodes = cluster.nodes or len(listed)
+        cluster.nodes = cluster.nodes or max(1, len(listed) - cluster.spare_nodes)
         if cluster.nodes > len(listed):
             raise Refused(
                 f"cluster.nodes is {cluster.nodes}, but only {len(listed)} hosts are listed: {', '.join(listed)}."
+            )
+        if cluster.nodes + cluster.spare_nodes > len(listed):
+            raise Refused(
+                f"cluster.nodes + cluster.spare_nodes is {cluster.nodes} + {cluster.spare_nodes}, "
+                f"but only {len(listed)} hosts are listed: {', '.join(listed)}."
             )
         ranks = {host: cluster.ranks_per_node or slots or cluster.gpus_per_node or 1 for host, slots in listed.items()}
         cluster.hosts = [f"{host}:{count}" for host, count in ranks.items()]
@@ -70,12 +75,17 @@ class MpiLauncher(ProcessLauncher):
         if slots is None:
             without = ", ".join(sorted(avoid))
             raise Refused(f"without {without}, no spare host is left. List more hosts than cluster.nodes.")
+        unused = [host for host in hosts.of(cluster) if host not in slots and host not in avoid]
+        # A hostfile may list a whole cluster, so only as many spares are staged as were asked for.
+        spares = unused[: cluster.spare_nodes or 1]
         return LaunchSpec(
             [mpirun.command(cluster, slots)],
-            one_host=set(slots) <= {"localhost", network.LOOPBACK},
+            one_host={*slots, *spares} <= {"localhost", network.LOOPBACK},
             expected_hosts=mpirun.hosts_by_rank(cluster, slots),
             forwarded={name: value for name, value in os.environ.items() if not _OF_THIS_HOST.fullmatch(name)},
             offers_sources=True,
+            spares=spares,
+            spare_command=mpirun.command(cluster, dict.fromkeys(spares, 1)) if spares else None,
         )
 
     def find_share(self, job: Job, taken: list[Share], *, with_spares: bool) -> Share | None:

@@ -1,12 +1,15 @@
-"""A Slurm job as its batch step sees it: srun starts the supervisors, and a requeue brings the next attempt.
+"""A Slurm job as its batch step sees it: each attempt is a step of its own, which srun starts.
 
 The hub is in the batch step and not in a task, since Slurm may kill a whole step at once. PMIx does, when a rank dies.
 """
 
 import contextlib
+import dataclasses
+import functools
 import logging
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -19,6 +22,8 @@ from rankwise.job import Job
 from rankwise.results.files import read_tail
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord, Interruption
+from rankwise.supervisor import linux
+from rankwise.supervisor.processes import python
 
 from . import client, interruptions
 
@@ -27,6 +32,8 @@ logger = logging.getLogger("rankwise.launchers")
 RETRY_S = 3.0
 REQUEUE_TRIES = 3
 """How often a controller that answers other questions must fail to requeue, before that is taken as its refusal."""
+_STEP_OPTIONS = ("--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0")
+"""Supervisors end a failed job themselves, once the evidence is safe."""
 _PRINT_MPI_VENDOR = "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; print(MPI.get_vendor()[0])"
 
 
@@ -42,16 +49,84 @@ class SlurmAllocation(Allocation):
         self.job_id = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
         self.cluster = os.environ.get("SLURM_CLUSTER_NAME")
         self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self._is_prepared = False
+        self._has_spares = False
+
+    @property
+    def restarts_in_place(self) -> bool:
+        return True
 
     def place(self, job: Job, avoid: Set[str]) -> LaunchSpec:
+        cluster = cluster_of(job)
+        if not self._is_prepared:
+            self._prepare(job, cluster)
+        # The nodes that the user has named are used before any that Slurm has added to them.
+        preferred = sorted(_allocated(), key=lambda node: node not in (cluster.hosts or []))
+        good = [node for node in preferred if node not in avoid]
+        needed = cluster.nodes or 1
+        if len(good) < needed:
+            without = ", ".join(node for node in _allocated() if node in avoid)
+            raise Refused(f"without {without} it has too few nodes. cluster.spare_nodes asks for more.")
+        chosen, spares = set(good[:needed]), good[needed:]
+        nodes = [node for node in _allocated() if node in chosen]  # Slurm numbers the ranks in this order.
+        may_restart = bool(job.run.max_restarts or cluster.spare_nodes)
+        command = srun(cluster, nodes if cluster.spare_nodes else None, overlap=may_restart)
+        by_rank = [node for node in nodes for _ in range(cluster.ranks_per_node or 1)]
+        # Even on one node the hub listens on the network, as `rankwise stacks` calls it from the login node.
+        spec = LaunchSpec([command], one_host=False, expected_hosts=by_rank)
+        if spares and cluster.spare_nodes:
+            one_each = dataclasses.replace(cluster, ranks_per_node=1, mpi=False)
+            spec.spares, spec.spare_command = spares, srun(one_each, spares, overlap=True)
+        return spec
+
+    def _prepare(self, job: Job, cluster: Cluster) -> None:
+        """Do what is needed once for each start of the batch step."""
+        self._is_prepared = True
+        self._has_spares = cluster.spare_nodes > 0
         # cluster.setup has run, and may have shown a secret.
         job.secrets().scrub_file(interruptions.batch_log_path(self._run, self.job_id))
         print(interruptions.START_MARK, flush=True)
-        cluster = cluster_of(job)
-        nodes = hosts.expand(os.environ["SLURM_JOB_NODELIST"])
-        by_rank = [node for node in nodes for _ in range(cluster.ranks_per_node or 1)]
-        # Even on one node the hub listens on the network, as `rankwise stacks` calls it from the login node.
-        return LaunchSpec([srun(cluster)], one_host=False, expected_hosts=by_rank)
+        if self._has_spares:
+            self._start_sentinels(cluster.spare_nodes + 1)
+
+    def _start_sentinels(self, count: int) -> None:
+        """Start sentinel.py on more nodes than the job can lose. They end with the job."""
+        batch_host = os.environ["SLURMD_NODENAME"]
+        others = [node for node in _allocated() if node != batch_host][-count:]
+        options = [*_step_on(others, 1), "--overlap", "--no-kill", "--mpi=none", "--job-name=rankwise-sentinel"]
+        try:
+            subprocess.Popen(
+                ["srun", *options, *_STEP_OPTIONS, *python("launchers.slurm.sentinel", self._run.path, batch_host)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,  # In the job's log, its news of a lost spare would pass for an attempt's.
+                start_new_session=True,
+                preexec_fn=lambda: linux.die_with_parent(signal.SIGTERM),
+            )
+        except OSError as error:
+            logger.warning("If %s is lost, the job will idle until its time limit: %s", batch_host, error)
+
+    def lost_hosts(self, give_up: Callable[[], bool]) -> Set[str]:
+        details = self._wait_for_details(give_up)
+        state = details.get("JobState", "")
+        is_requeued = int(details.get("Restarts", 0)) > self.restarts
+        if is_requeued or state == "COMPLETING" or client.phase_of(state) != "running":
+            raise Refused("Slurm is ending its allocation.")
+        if not self._has_spares:
+            return set()
+        gone = set(_allocated()) - set(hosts.expand(details["NodeList"]))
+        return gone.union(client.unresponsive(_allocated()))
+
+    def _wait_for_details(self, give_up: Callable[[], bool]) -> dict[str, str]:
+        """Return what Slurm says of the job. While it says nothing, srun could start no step."""
+        while True:
+            try:
+                return client.details(self.job_id)
+            except NoAnswer as error:
+                if give_up():
+                    raise Refused("it was ended while Slurm did not answer.") from None
+                logger.warning("The next attempt waits for Slurm to answer: %s", error)
+            time.sleep(RETRY_S)
 
     def interruption(
         self, attempt: AttemptDir, record: AttemptRecord, signals: Sequence[signal.Signals]
@@ -104,15 +179,37 @@ def _ignoring_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def srun(cluster: Cluster) -> Command:
+def _allocated() -> list[str]:
+    """Return the nodes that the job started with, in Slurm's order."""
+    return hosts.expand(os.environ["SLURM_JOB_NODELIST"])
+
+
+def _step_on(nodes: Sequence[str], tasks_per_node: int) -> list[str]:
+    """Return srun's options for a step on some of the job's nodes."""
+    tasks = [f"--ntasks={len(nodes) * tasks_per_node}", f"--ntasks-per-node={tasks_per_node}"]
+    return [f"--nodes={len(nodes)}", f"--nodelist={','.join(nodes)}", *tasks]
+
+
+def srun(cluster: Cluster, nodes: Sequence[str] | None = None, *, overlap: bool = False) -> Command:
     """Return the command that starts a job's supervisors.
+
+    Args:
+        cluster: The job's shape.
+        nodes: Where to start them, if not on all the job's nodes.
+        overlap: The step shares its cores, memory and GPUs with the job's other steps. Otherwise it would wait for a
+            step that Slurm cannot end on a lost node, and a standby would wait for it.
 
     Raises:
         Refused: The program's MPI cannot be started by this Slurm.
     """
-    ranks = (cluster.nodes or 1) * (cluster.ranks_per_node or 1)
-    options = [f"--ntasks={ranks}", f"--ntasks-per-node={cluster.ranks_per_node}", "--export=ALL", "--input=none"]
-    options += ["--kill-on-bad-exit=0", "--wait=0"]  # Supervisors end a failed job, once the evidence is safe.
+    per_node = cluster.ranks_per_node or 1
+    if nodes:
+        options = _step_on(nodes, per_node)
+    else:
+        options = [f"--ntasks={(cluster.nodes or 1) * per_node}", f"--ntasks-per-node={per_node}"]
+    options += _STEP_OPTIONS
+    if overlap:
+        options.append("--overlap")
     if cluster.cpus_per_rank:  # srun 22.05 does not inherit it.
         options.append(f"--cpus-per-task={cluster.cpus_per_rank}")
     chose_plugin = any(option.startswith("--mpi") for option in cluster.srun)
@@ -131,6 +228,7 @@ def _is_cray() -> bool:
         return False
 
 
+@functools.cache
 def _mpi_plugin() -> str:
     """Return pmix for Open MPI, and pmi2 for MPICH's family. With neither, each rank would be a world of its own."""
     try:

@@ -63,6 +63,9 @@ def _require_one_slurm() -> None:
 def _require_hosts(cluster: Cluster, names: list[str], where: str) -> None:
     if (cluster.nodes or 1) > len(names):
         raise Refused(f"cluster.nodes is {cluster.nodes}, and {where} has {len(names)} nodes. Ask for fewer.")
+    if (cluster.nodes or 1) + cluster.spare_nodes > len(names):
+        asked = f"cluster.nodes + cluster.spare_nodes is {cluster.nodes} + {cluster.spare_nodes}"
+        raise Refused(f"{asked}, and {where} has {len(names)} nodes. Ask for fewer.")
     for host in cluster.hosts or []:
         if host not in names:
             raise Refused(f"There is no node {host} in {where} (cluster.hosts). {nearest(host, names[:50])}")

@@ -44,7 +44,7 @@ class SlurmLauncher(Launcher):
         if cluster.hosts or cluster.hostfile:
             cluster.hosts, cluster.hostfile = list(hosts.of(cluster)), None
             count = len(cluster.hosts)
-            if (cluster.nodes or count) < count:
+            if (cluster.nodes or count) + cluster.spare_nodes < count:
                 raise Refused(f"cluster.nodes is {cluster.nodes}, but Slurm would use all {count} cluster.hosts.")
             cluster.nodes = cluster.nodes or count
         cluster.nodes = cluster.nodes or 1
@@ -66,7 +66,8 @@ class SlurmLauncher(Launcher):
 
         if submission.sweep is None:
             (request,) = submission.requests
-            command = srun(cluster_of(request.job))
+            cluster = cluster_of(request.job)
+            command = srun(cluster, overlap=bool(request.job.run.max_restarts or cluster.spare_nodes))
             return f"{script.for_run(request, 'TOKEN').text}# That program hosts the hub, and runs:\n# {command}"
         texts = []
         for array in arrays.for_submission(submission):

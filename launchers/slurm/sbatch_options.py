@@ -20,7 +20,7 @@ _OURS = {
     "array": "-m, to sweep",
     "output": "run.dir",
     "error": "run.dir",
-    "no-kill": "run.max_restarts, since a job that keeps running without its batch host never ends",
+    "no-kill": "cluster.spare_nodes",
     "signal": "cluster.warning_s and run.warning_signal",
 }
 _VARIABLE_NAMES = {
@@ -66,7 +66,8 @@ def options(cluster: Cluster) -> dict[str, Any]:
     # Only --gres names a type of GPU at some sites, and Slurm refuses the two together.
     gres_has_gpus = _ASKS_FOR_GPUS.fullmatch(f"gres={extra.get('gres')}")
     chosen = {
-        "nodes": cluster.nodes,
+        "nodes": cluster.nodes and cluster.nodes + cluster.spare_nodes,
+        "no-kill": cluster.spare_nodes > 0,
         "ntasks-per-node": cluster.ranks_per_node,
         "cpus-per-task": cluster.cpus_per_rank,
         "gpus-per-node": None if gres_has_gpus else cluster.gpus_per_node or None,

@@ -19,6 +19,8 @@ class Cluster:
 
     launcher: str = "local"
     nodes: int | None = None
+    spare_nodes: int = 0
+    """Further nodes, which take the place of bad ones."""
     ranks_per_node: int | None = None
     gpus_per_node: int | None = None
     cpus_per_rank: int | None = None
@@ -45,7 +47,7 @@ class Cluster:
         self.time_min = minutes(self.time_min) if isinstance(self.time_min, str) else self.time_min
         require_at_least(1, "cluster", nodes=self.nodes, ranks_per_node=self.ranks_per_node, time_min=self.time_min)
         require_at_least(1, "cluster", cpus_per_rank=self.cpus_per_rank, warning_s=self.warning_s)
-        require_at_least(0, "cluster", gpus_per_node=self.gpus_per_node)
+        require_at_least(0, "cluster", gpus_per_node=self.gpus_per_node, spare_nodes=self.spare_nodes)
         require_at_least(0.001, "cluster", mem_gb=self.mem_gb)
         if self.hosts is not None and self.hostfile is not None:
             raise Refused("Both cluster.hosts and cluster.hostfile are set. Give one.")

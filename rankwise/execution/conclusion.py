@@ -15,6 +15,13 @@ logger = logging.getLogger(__name__)
 
 
 def judge_last_attempt(run: RunDir) -> Verdict:
+    """Return the verdict on the last attempt, store it with that attempt, and bring metrics.jsonl up to date."""
+    verdict = store_verdict(run)
+    publish_metrics(run)
+    return verdict
+
+
+def store_verdict(run: RunDir) -> Verdict:
     """Return the verdict on the last attempt, and store it with that attempt."""
     from rankwise.diagnosis.runs import judge_run
 
@@ -22,10 +29,17 @@ def judge_last_attempt(run: RunDir) -> Verdict:
     verdict = judge_run(run)
     try:
         write_json(run.attempts()[-1].verdict, verdict)
-        metrics.publish(run)
     except OSError as error:
         logger.warning("a result could not be saved: %s", error)
     return verdict
+
+
+def publish_metrics(run: RunDir) -> None:
+    """Write the whole of metrics.jsonl. That takes as long as the history is, so a restart does not wait for it."""
+    try:
+        metrics.publish(run)
+    except OSError as error:
+        logger.warning("a result could not be saved: %s", error)
 
 
 def write_results(run: RunDir, verdict: Verdict) -> None:

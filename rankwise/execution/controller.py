@@ -15,6 +15,7 @@ from rankwise.console.output import show_verdict
 from rankwise.errors import Refused
 from rankwise.execution import conclusion, own_records, reconcile, registry, restart_policy
 from rankwise.execution.attempt import AttemptRunner
+from rankwise.execution.host_choice import HostChoice
 from rankwise.execution.interfaces import Allocation, Ending, JobRef, JobStatus, LaunchSpec, NoAnswer
 from rankwise.execution.signals import Signals
 from rankwise.execution.store import RecordUnreadable, RunStore, is_current
@@ -52,7 +53,8 @@ class Controller:
         self._signals = signals
         self._on_verdict = on_verdict
         self._attempt: AttemptDir | None = None
-        self._avoid: Set[str] = set()
+        self._hosts = HostChoice(allocation)
+        self._last_hosts: list[str] = []
 
     def run_attempts(self, job: Job | None = None) -> None:
         """Run one attempt after another, for as long as the next is to start here. `job` defaults to the stored one."""
@@ -61,7 +63,8 @@ class Controller:
             return
         try:
             job = job or Job.load(self._run)
-            spec: LaunchSpec | None = self._allocation.place(job, self._avoid)
+            self._review_history(job)
+            spec: LaunchSpec | None = self._hosts.place(job)
         except Refused as error:
             self._finish_unstarted(Ending(f"the job could not be started: {error}"))
             return
@@ -95,27 +98,57 @@ class Controller:
         record = self._own_record()
         if record is None:
             return None
-        verdict = conclusion.judge_last_attempt(self._run)
+        verdict = conclusion.store_verdict(self._run)
         decision = restart_policy.decide_for(job, self._run, record, verdict)
-        if decision.again:
-            self._avoid = set(decision.avoid)
-            try:
-                if self._allocation.requeues:
-                    self._announce(verdict, decision)
-                    self._requeue()
-                    return None
-                if not self._signals.ending and not self._allocation.is_abandoned():
-                    spec = self._allocation.place(job, self._avoid)
-                    self._announce(verdict, decision)
-                    self._signals.forget_warnings()
-                    return spec
-            except Refused as error:
-                verdict.notes.append(f"It cannot be restarted: {error}")
+        try:
+            if decision.again and (spec := self._place_restart(job, decision)):
+                self._announce(verdict, decision)
+                return spec
+            conclusion.publish_metrics(self._run)
+            if decision.again and self._allocation.requeues:
+                self._announce(verdict, decision)
+                self._requeue(set(decision.avoid))
+                return None
+        except Refused as error:
+            verdict.notes.append(f"It cannot be restarted: {error}")
+            conclusion.publish_metrics(self._run)
         self._finish(verdict)
         return None
 
+    def _place_restart(self, job: Job, decision: restart_policy.Decision) -> LaunchSpec | None:
+        """Return how to start the next attempt here, or None if it cannot be here. `decision.why` gains the details.
+
+        Raises:
+            Refused: Too few good hosts are left, and there is no queue to get others from.
+        """
+        allocation = self._allocation
+        if not allocation.restarts_in_place or self._signals.ending or allocation.is_abandoned():
+            return None
+        if not allocation.requeues:
+            self._signals.forget_warnings()
+        elif decision.allocation_is_ending or self._signals.warned:
+            return None
+        self._hosts.failed.update(decision.just_failed)
+        self._review_history(job)
+        try:
+            self._hosts.ask_for_lost_hosts(lambda: bool(self._signals.ending) or self._store.cancel_is_requested())
+            spec = self._hosts.place(job)
+        except Refused as error:
+            if not allocation.requeues:
+                raise
+            decision.why += f" The job goes back in the queue, as {error}"
+            return None
+        decision.why += _describe_swap(self._last_hosts, spec.expected_hosts)
+        return spec
+
+    def _review_history(self, job: Job) -> None:
+        """Take in what the attempts so far say of the hosts."""
+        history = restart_policy.outcomes(job, self._run.attempts(), _patiently(self._store.read))
+        self._hosts.suspects = restart_policy.suspect_hosts(history)
+
     def _run_attempt(self, job: Job, attempt: AttemptDir, spec: LaunchSpec) -> LaunchSpec | None:
         own_records.remember(self._run, attempt)
+        self._last_hosts = spec.expected_hosts
         with AttemptRunner(job, self._run, attempt, spec, self._signals) as runner:
             runner.start()
             threading.Thread(target=conclusion.load_ahead, daemon=True).start()
@@ -141,7 +174,7 @@ class Controller:
                 return requested
             raise
 
-    def _requeue(self) -> None:
+    def _requeue(self, avoid: Set[str]) -> None:
         """Put the job back in the scheduler's queue.
 
         The record is changed first, as the scheduler may kill this process as soon as it is asked.
@@ -153,7 +186,7 @@ class Controller:
         signals_before = len(self._signals.ending)
         while record := self._own_record():
             if _patiently(self._store.mark_requeued, record):
-                self._allocation.requeue(self._avoid, give_up)
+                self._allocation.requeue(avoid, give_up)
                 return
 
     def _finish(self, verdict: Verdict) -> None:
@@ -188,6 +221,14 @@ class Controller:
             append_line(self._attempt.events, event)
         except OSError as error:
             logger.debug("The restart could not be added to the timeline: %s", error)
+
+
+def _describe_swap(before: list[str], after: list[str]) -> str:
+    """Return a sentence, with a space before it, on the hosts that a restart has swapped. It is empty if none."""
+    joining, leaving = sorted(set(after) - set(before)), sorted(set(before) - set(after))
+    if not (joining and leaving):
+        return ""
+    return f" It runs on {', '.join(joining)} in place of {', '.join(leaving)}."
 
 
 def _patiently(action: Callable[..., T], *arguments: object) -> T:

@@ -129,6 +129,10 @@ class LaunchSpec:
     """The controller's host serves data to the nodes, even if it runs no rank."""
     attached: bool = False
     """The one command is rank 0's supervisor. The user's own launcher has started the others."""
+    spares: list[str] = field(default_factory=list)
+    """The hosts that run no rank, and are staged in case they have to."""
+    spare_command: Command | None = None
+    """Starts one supervisor on each of `spares`."""
 
 
 class Allocation(ABC):
@@ -140,11 +144,16 @@ class Allocation(ABC):
     restarts = 0
     """How often the scheduler has put this job back in its queue."""
     requeues = False
-    """Whether the next attempt goes through `requeue`. Otherwise it starts here."""
+    """Whether the job can go back in a scheduler's queue, through `requeue`."""
+
+    @property
+    def restarts_in_place(self) -> bool:
+        """Whether a failed attempt is followed by one here, for as long as `place` finds hosts for it."""
+        return not self.requeues
 
     @abstractmethod
     def place(self, job: Job, avoid: Set[str]) -> LaunchSpec:
-        """Choose the hosts of the next attempt.
+        """Choose the hosts of an attempt. It is also called while one runs, to prepare the next, and must not wait.
 
         Args:
             job: The job to start.
@@ -153,6 +162,14 @@ class Allocation(ABC):
         Raises:
             Refused: The job cannot be started here, or not without those hosts.
         """
+
+    def lost_hosts(self, give_up: Callable[[], bool]) -> Set[str]:
+        """Return the hosts that the scheduler has lost, before a restart. If it is down, wait until `give_up()`.
+
+        Raises:
+            Refused: No further attempt can start in this allocation.
+        """
+        return set()
 
     def interruption(
         self, attempt: AttemptDir, record: AttemptRecord, signals: Sequence[signal.Signals]

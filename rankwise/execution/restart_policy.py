@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rankwise.config.cluster import cluster_of
 from rankwise.job import Job
 from rankwise.results.files import read_record
 from rankwise.results.layout import AttemptDir, RunDir
@@ -11,6 +12,8 @@ from rankwise.results.verdict import Verdict
 HOST_FAULTS = ("node_failure", "gpu_hardware", "network")
 NOT_THE_PROGRAMS_FAULT = (*HOST_FAULTS, "killed", "time_limit", "port_in_use", "unknown")
 """Kinds that say nothing against the program, however often they come."""
+CRASHES_OF_A_BAD_HOST = 2
+"""A host that alone is blamed for so many different crashes is swapped for a spare."""
 
 
 @dataclass
@@ -43,49 +46,102 @@ class Decision:
     again: bool
     why: str = ""
     avoid: list[str] = field(default_factory=list)
+    """The hosts that have failed since the run was submitted."""
+    just_failed: list[str] = field(default_factory=list)
+    """Those of them that failed in the last attempt."""
+    allocation_is_ending: bool = False
+    """The job is being preempted, or its time is nearly up."""
 
 
-def decide(history: list[Outcome], max_restarts: int, max_requeues: int) -> Decision:
+def decide(history: list[Outcome], max_restarts: int, max_requeues: int, spare_nodes: int = 0) -> Decision:
     """Decide what follows the last outcome in `history`, which begins at the latest submission."""
     last = history[-1]
-    avoid = sorted({host for outcome in history for host in outcome.bad_hosts})
+    avoid = _failed_hosts(history)
     if last.verdict.kind in ("none", "cancelled"):
         return Decision(False)
     if last.verdict.kind == "preempted":
-        return Decision(True, "Preempted: the job goes back in the queue.", avoid)
+        return Decision(True, "Preempted: the job goes back in the queue.", avoid, allocation_is_ending=True)
     if last.needs_more_time:
         requeues = sum(outcome.needs_more_time for outcome in history)
         if requeues > max_requeues:
             return Decision(False, f"It is not requeued again: run.max_requeues is {max_requeues}.")
-        return Decision(True, f"Out of time: requeue {requeues} of {max_requeues}.", avoid)
+        return Decision(True, f"Out of time: requeue {requeues} of {max_requeues}.", avoid, allocation_is_ending=True)
 
-    failures = [each for each in history if each.verdict.kind != "preempted" and not each.needs_more_time]
-    if len(failures) > max_restarts:
+    failures = _failures(history)
+    if len(failures) <= max_restarts:
+        restart = f"Restart {len(failures)} of {max_restarts}"
+    elif last.bad_hosts and _count_host_faults(history) <= spare_nodes:
+        restart = "Restart with a spare node"
+    else:
         return Decision(False, f"All of run.max_restarts={max_restarts} is spent." if max_restarts else "")
     blames_the_program = last.verdict.kind not in NOT_THE_PROGRAMS_FAULT and not last.lost_in_staging
     if blames_the_program and any(_same_error(last.verdict, earlier.verdict) for earlier in failures[:-1]):
         return Decision(False, "It failed twice in the same way at the same place, so it is not restarted again.")
     away = f", away from {', '.join(avoid)}" if avoid else ""
-    return Decision(True, f"Restart {len(failures)} of {max_restarts}, after {last.verdict.kind}{away}.", avoid)
+    why = f"{restart}, after {last.verdict.kind}{away}."
+    return Decision(True, why, avoid, last.bad_hosts, allocation_is_ending=last.verdict.kind == "time_limit")
 
 
 def decide_for(job: Job, run: RunDir, record: RunRecord, verdict: Verdict) -> Decision:
     """Decide what follows the run's last attempt. If the run ends there, `verdict` gains the reason as a note."""
     *earlier, last = run.attempts()
     ended = read_record(last.record, AttemptRecord)
-    # The verdict may be on an error that came before the cancellation.
-    was_cancelled = ended is not None and ended.interruption is not None and ended.interruption.kind == "cancelled"
-    if record.cancelled or was_cancelled:
+    # The verdict may be on an error that came before the interruption.
+    interruption = ended.interruption.kind if ended and ended.interruption else None
+    if record.cancelled or interruption == "cancelled":
         return Decision(False)
-    history = []
-    for attempt in earlier:
-        stored = read_record(attempt.verdict, Verdict) if attempt.number >= record.first_attempt else None
-        if stored:
-            history.append(_outcome(job, attempt, stored))
-    decision = decide([*history, _outcome(job, last, verdict)], job.run.max_restarts, job.run.max_requeues)
+    history = [*outcomes(job, earlier, record), _outcome(job, last, verdict)]
+    decision = decide(history, job.run.max_restarts, job.run.max_requeues, cluster_of(job).spare_nodes)
+    if interruption in ("preempted", "time_limit") or (ended and ended.warned):
+        decision.allocation_is_ending = True
     if decision.why and not decision.again:
         verdict.notes.append(decision.why)
     return decision
+
+
+def outcomes(job: Job, attempts: list[AttemptDir], record: RunRecord) -> list[Outcome]:
+    """Return how `attempts` ended, less those that have no verdict or came before the latest submission."""
+    history = []
+    for attempt in attempts:
+        stored = read_record(attempt.verdict, Verdict) if attempt.number >= record.first_attempt else None
+        if stored:
+            history.append(_outcome(job, attempt, stored))
+    return history
+
+
+def could_restart(job: Job, history: list[Outcome]) -> bool:
+    """Return whether the attempt after `history` could be restarted, if it failed."""
+    has_a_spare = _count_host_faults(history) < cluster_of(job).spare_nodes
+    return has_a_spare or len(_failures(history)) < job.run.max_restarts
+
+
+def suspect_hosts(history: list[Outcome]) -> list[str]:
+    """Return the hosts to do without while there are spares, the least suspect first.
+
+    A bug fails in one way on any host. Bad memory fails in many ways on one.
+    """
+    crashes: dict[str, list[Verdict]] = {}
+    for outcome in _failures(history):
+        verdict = outcome.verdict
+        if len(verdict.hosts) != 1:
+            continue
+        known = crashes.setdefault(verdict.hosts[0], [])
+        if not any(_same_error(verdict, earlier) for earlier in known):
+            known.append(verdict)
+    repeated = [host for host, known in crashes.items() if len(known) >= CRASHES_OF_A_BAD_HOST]
+    return sorted(repeated, key=lambda host: len(crashes[host])) + _failed_hosts(history)
+
+
+def _failures(history: list[Outcome]) -> list[Outcome]:
+    return [each for each in history if each.verdict.kind != "preempted" and not each.needs_more_time]
+
+
+def _failed_hosts(history: list[Outcome]) -> list[str]:
+    return sorted({host for outcome in history for host in outcome.bad_hosts})
+
+
+def _count_host_faults(history: list[Outcome]) -> int:
+    return sum(bool(outcome.bad_hosts) for outcome in history)
 
 
 def _outcome(job: Job, attempt: AttemptDir, verdict: Verdict) -> Outcome:
