@@ -71,17 +71,21 @@ def hosts_by_rank(cluster: Cluster, slots: Mapping[str, int]) -> list[str]:
     return [host for host in order for _ in range(slots[host])]
 
 
-def command(cluster: Cluster, slots: Mapping[str, int]) -> Command:
-    """Return the command that starts so many supervisors on each host.
+def command(cluster: Cluster, slots: Mapping[str, int], program: list[str] | None = None) -> Command:
+    """Return the command that starts so many supervisors on each host, or so many of another `program`.
 
     Raises:
         Refused: The binding that `cluster` asks for cannot be had with these slots.
     """
-    program, *own_options = cluster.mpirun
-    program = _find(program) or program
-    version = _version(program)
-    build = _hydra_command if "HYDRA" in version or "Intel" in version else _open_mpi_command
-    return build([program, *own_options], cluster, slots)
+    mpirun, *own_options = cluster.mpirun
+    mpirun = _find(mpirun) or mpirun
+    version = _version(mpirun)
+    if "HYDRA" in version or "Intel" in version:
+        start, rank_variable = _hydra_command([mpirun, *own_options], cluster, slots), "PMI_RANK"
+    else:
+        start, rank_variable = _open_mpi_command([mpirun, *own_options], cluster, slots), "OMPI_COMM_WORLD_RANK"
+    program = program or supervisor_command(rank_variable, prefix=cluster.prefix)
+    return Command([*start.argv, *after_setup(cluster, program)], start.variables)
 
 
 def _hydra_command(start: list[str], cluster: Cluster, slots: Mapping[str, int]) -> Command:
@@ -96,7 +100,7 @@ def _hydra_command(start: list[str], cluster: Cluster, slots: Mapping[str, int])
     not_to_pass = [name for name in os.environ if _THIS_HOSTS.fullmatch(name)]
     if not_to_pass and list(slots) != ["localhost"]:
         argv = ["env", *(f"--unset={name}" for name in not_to_pass), *argv]
-    return Command([*argv, *_supervisor(cluster, "PMI_RANK")])
+    return Command(argv)
 
 
 def _open_mpi_command(start: list[str], cluster: Cluster, slots: Mapping[str, int]) -> Command:
@@ -111,15 +115,11 @@ def _open_mpi_command(start: list[str], cluster: Cluster, slots: Mapping[str, in
         # In an allocation it takes each host's slots from here, whatever -H says: one, after a plain salloc -N2.
         counts = [slots.get(host, max(slots.values())) for host in allocated]
         variables["SLURM_TASKS_PER_NODE"] = ",".join(map(str, counts))
-    return Command([*argv, *_supervisor(cluster, "OMPI_COMM_WORLD_RANK")], variables)
+    return Command(argv, variables)
 
 
 def _host_list(slots: Mapping[str, int]) -> str:
     return ",".join(f"{host}:{count}" for host, count in slots.items())
-
-
-def _supervisor(cluster: Cluster, rank_variable: str) -> list[str]:
-    return after_setup(cluster, supervisor_command(rank_variable, prefix=cluster.prefix))
 
 
 def _open_mpi_binding(slots: Mapping[str, int], cpus: int | None) -> list[str]:

@@ -232,6 +232,9 @@ def _add_abort_reason(finding: Finding, lines: list[str]) -> None:
 
 def _from_exit(rank: RankEvidence, record: ExitRecord) -> Finding | None:
     """Describe a death that left neither an exception nor a crash report."""
+    if record.signal == "SIGKILL" and record.trial_memory_bytes:
+        used = amount(record.trial_memory_bytes)
+        return Finding(rank.rank, "host_oom", f"killed, as its trial was using {used}, which is over cluster.mem_gb")
     if record.signal == "SIGKILL" and record.oom_kills and not record.stopped:
         return Finding(rank.rank, "host_oom", "killed by the kernel's out-of-memory killer")
     if record.stopped:

@@ -170,6 +170,9 @@ class SweepDir(_Results):
     def submission(self, token: str) -> Path:
         return self.scheduler / f"array-{token}.json"
 
+    def pack(self, token: str) -> Path:
+        return self.scheduler / f"pack-{token}.json"
+
 
 def _numbers_in(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())

@@ -205,6 +205,8 @@ class ExitRecord:
     memory_bytes: int = 0
     memory_limit_bytes: int | None = None
     oom_kills: int = 0
+    trial_memory_bytes: int = 0
+    """If it was killed for taking a packed trial over `cluster.mem_gb`: what that trial was using on the node."""
     free_bytes: dict[str, int] = field(default_factory=dict)
     """After a failure: the space left in /dev/shm, the temporary, working and run directories, and any in the error."""
     gpus: list[dict[str, Any]] = field(default_factory=list)

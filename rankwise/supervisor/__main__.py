@@ -52,8 +52,11 @@ def _fetch_ticket(way: str, ticket: str | None, rank: int, size: int) -> tuple[s
     raise Refused(f"it could not meet the other ranks through {way}.\n{process.output.tail_text}")
 
 
-def main(rank_variable: str, *words: str) -> int:
-    """Supervise one rank, and return the exit status. The module's docstring gives the arguments."""
+def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) -> int:
+    """Supervise one rank, and return the exit status.
+
+    The module's docstring gives the arguments. `waiting` is the rank's process, if it has been forked already.
+    """
     log_to_stderr()
     options = dict(word.split("=", 1) for word in words)
     if rank_variable not in os.environ:
@@ -62,7 +65,6 @@ def main(rank_variable: str, *words: str) -> int:
     rank = int(os.environ[rank_variable])
     host = os.environ.get(options.get("host", "")) or socket.gethostname()
     ticket = os.environ.pop(TICKET_VARIABLE, None)
-    waiting = None
     try:
         if "meet" in options:
             ticket, waiting = _fetch_ticket(options["meet"], ticket if rank == 0 else None, rank, int(options["size"]))

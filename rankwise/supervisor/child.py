@@ -22,13 +22,8 @@ class RankProcess:
 
     def __init__(self, environment: Mapping[str, str], *, stdin: bool) -> None:
         """Start the bootstrap, which waits for an `order`. With `stdin`, it gets our standard input."""
-        self.channel, their_channel = socket.socketpair()
-        self.fault_pipe, their_fault_pipe = os.pipe()
-        output_pipe, their_output = os.pipe()
-        theirs = (their_channel.detach(), their_fault_pipe)
-        for descriptor in theirs:
-            os.set_inheritable(descriptor, True)
-        self._process = subprocess.Popen(
+        theirs, their_output = self._open_pipes()
+        self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
             [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.rank.bootstrap", *map(str, (*theirs, os.getpid()))],
             env={**environment, "PYTHONUNBUFFERED": "1"},
             stdin=None if stdin else subprocess.DEVNULL,
@@ -37,11 +32,42 @@ class RankProcess:
             close_fds=False,  # MPICH's channel is a descriptor that we inherited. We keep it open too.
             start_new_session=True,
         )
+        self._attach(self._process.pid, theirs, their_output)
+
+    @classmethod
+    def fork(cls) -> "RankProcess | tuple[int, int, int]":
+        """Fork this process, which must have no other threads. In the child, return the bootstrap's arguments."""
+        rank = cls.__new__(cls)
+        rank._process = None
+        theirs, their_output = rank._open_pipes()
+        supervisor = os.getpid()
+        if pid := os.fork():
+            rank._attach(pid, theirs, their_output)
+            return rank
+        os.setsid()
+        os.dup2(their_output, 1)
+        os.dup2(their_output, 2)
+        rank.channel.close()
+        for descriptor in (rank.fault_pipe, rank._output_pipe, their_output):
+            os.close(descriptor)
+        return (*theirs, supervisor)
+
+    def _open_pipes(self) -> tuple[tuple[int, int], int]:
+        """Make the pipes. Return the rank's ends: those of the channel and the fault pipe, and that of its output."""
+        self.channel, their_channel = socket.socketpair()
+        self.fault_pipe, their_fault_pipe = os.pipe()
+        self._output_pipe, their_output = os.pipe()
+        theirs = (their_channel.detach(), their_fault_pipe)
+        for descriptor in theirs:
+            os.set_inheritable(descriptor, True)
+        return theirs, their_output
+
+    def _attach(self, pid: int, theirs: tuple[int, int], their_output: int) -> None:
         for descriptor in (*theirs, their_output):
             os.close(descriptor)
         os.set_blocking(self.fault_pipe, False)
-        self.pid = self._process.pid
-        self.output = OutputPump(output_pipe)
+        self.pid = pid
+        self.output = OutputPump(self._output_pipe)
         self.status: int | None = None
         """Its exit code, or minus the signal that killed it."""
         self.peak_memory_bytes = 0
@@ -119,6 +145,8 @@ class RankProcess:
         if self.status is None:
             pid, status, usage = os.wait4(self.pid, os.WNOHANG)
             if pid:
-                self.status = self._process.returncode = os.waitstatus_to_exitcode(status)
+                self.status = os.waitstatus_to_exitcode(status)
+                if self._process:
+                    self._process.returncode = self.status
                 self.peak_memory_bytes = usage.ru_maxrss * (1024 if sys.platform == "linux" else 1)
         return self.status is not None

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from rankwise.supervisor.uplink import Wakeup
 
 POLL_S = 0.05
+ORPHANED = signal.SIGURG
+"""From a node server: the controller that asked for this supervisor is gone."""
 
 
 class Events:
@@ -18,13 +20,18 @@ class Events:
         """Those that were caught and have not been dealt with, oldest first."""
         self.wakeup = Wakeup()
         self._parent = os.getppid()
+        self._was_abandoned = False
+        signal.signal(ORPHANED, self._note_abandonment)
         signal.set_wakeup_fd(self.wakeup.writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)  # Only a signal with a handler ends a sleep.
 
     @property
     def orphaned(self) -> bool:
         """What started us is gone, and with it everything that could end the job."""
-        return os.getppid() != self._parent
+        return self._was_abandoned or os.getppid() != self._parent
+
+    def _note_abandonment(self, *_: object) -> None:
+        self._was_abandoned = True
 
     def catch(self, numbers: tuple[signal.Signals, ...]) -> None:
         """From now on, add these signals to `signals`."""

@@ -1,6 +1,7 @@
 """What one supervisor does for its whole node before the ranks start: the code, the data and earlier outputs."""
 
 import dataclasses
+import json
 import logging
 import os
 import threading
@@ -15,6 +16,7 @@ from rankwise.secrets import map_text
 from rankwise.staging.cache.usage import end_use
 from rankwise.supervisor import network, processes, program, signals
 from rankwise.supervisor.events import Events
+from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
 from rankwise.supervisor.protocol import Assignment, AttemptDetails, Ticket
 from rankwise.supervisor.reporting import Reporting
 from rankwise.supervisor.stager import Stager, Task
@@ -57,6 +59,8 @@ class NodePreparation:
         self._wakeup = events.wakeup
         self._warn = reporting.warn
         self._wait_until = wait_until
+        self._known_facts = os.environ.pop(FACTS_VARIABLE, None)
+        self._preload_problem = os.environ.pop(PRELOAD_PROBLEM_VARIABLE, None)
         self._survey: threading.Thread | None = None
         self._stager: Stager | None = None
         """Kept for the life of the job, as it holds the locks that save the data from eviction."""
@@ -67,6 +71,8 @@ class NodePreparation:
             self._folders.mirror.folders.append(self._folders.node.path)
         self._survey = threading.Thread(target=self._survey_node, name="survey", daemon=True)
         self._survey.start()
+        if self._preload_problem:
+            self._warn(f"run.preload is ignored, as {self._preload_problem}")
         self._hub.update(phase="staging")
         try:
             variables = self._provide_code()
@@ -111,7 +117,10 @@ class NodePreparation:
         return _NotPrepared(StagingFailure(self._secrets.scrub(message), [self._folders.host]))
 
     def _survey_node(self) -> None:
-        facts = processes.Probe("node").answer(time.monotonic() + SURVEY_S)
+        if self._known_facts:
+            facts = {**json.loads(self._known_facts), "visible_devices": os.environ.get("CUDA_VISIBLE_DEVICES")}
+        else:
+            facts = processes.Probe("node").answer(time.monotonic() + SURVEY_S)
         link = dataclasses.asdict(network.link_towards(self._hub.status.hub_address))
         known = {"host": self._folders.host, "shares_run_dir": self._folders.shared, "link_to_hub": link}
         _write_record(self._folders.node.facts, {**known, **facts})

@@ -61,10 +61,23 @@ class Probe:
             return {"problem": f"the probe ended with status {self._process.returncode}"}
 
 
+def has_children() -> bool:
+    """Return False if this process has no child, dead or alive. Listing them means reading all of /proc."""
+    if not hasattr(os, "waitid"):  # macOS
+        return True
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
 def children() -> set[int]:
     """Return the ids of this process's own children."""
     import psutil
 
+    if not has_children():
+        return set()
     return {child.pid for child in psutil.Process().children()}
 
 
@@ -72,12 +85,24 @@ def descendants(spare: Collection[int] = ()) -> "list[psutil.Process]":
     """Return every process that descends from this one, except by the children in `spare`."""
     import psutil
 
+    if not has_children():
+        return []
     found = []
     for child in psutil.Process().children():
         if child.pid not in spare:
             with contextlib.suppress(psutil.Error):  # It has just ended, and we have adopted its children.
                 found += [child, *child.children(recursive=True)]
     return found
+
+
+def family_of(pid: int) -> list[int]:
+    """Return the ids of a process and its descendants, or none if it is gone."""
+    import psutil
+
+    try:
+        return [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    except psutil.Error:
+        return []
 
 
 def end_descendants(grace_s: float = 0.5, spare: Collection[int] = ()) -> None:

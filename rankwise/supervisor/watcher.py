@@ -13,6 +13,7 @@ from rankwise.supervisor.events import POLL_S, Events
 from rankwise.supervisor.evidence import RankObserver
 from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, SURVEY_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, WARNINGS
@@ -78,6 +79,7 @@ class RankWatcher:
             on_failure=lambda role: self._hub.update(failure=role),
         )
         self._gpu_check: GpuCheck | None = None
+        self._memory_limit: MemoryLimit | None = None
         self._warned = False
         self._kill_at: float | None = None
         self._next_measurement = 0.0
@@ -86,6 +88,7 @@ class RankWatcher:
         """Serve the rank until it and its children have ended."""
         safely = self._reporting.safely
         safely(self._start_gpu_check)
+        safely(self._start_memory_limit)
         while not self._rank.has_exited():
             safely(self._pass_on_signals)
             safely(self._observer.listen)
@@ -117,6 +120,14 @@ class RankWatcher:
     def _start_gpu_check(self) -> None:
         if self._is_first_on_node and how_gpus_were_requested(self._job.config, self._environment):
             self._gpu_check = GpuCheck(self._rank.pid, self._environment)
+
+    def _start_memory_limit(self) -> None:
+        if limit := limit_bytes(self._job):
+            self._memory_limit = MemoryLimit(limit, self._folders.scratch.path, self._record.rank, self._own_family)
+
+    def _own_family(self) -> list[int]:
+        """Return the ids of the rank and its descendants, without the probes and the node's own processes."""
+        return processes.family_of(self._rank.pid) if self._rank.status is None else []
 
     def _note_gpu_problem(self) -> None:
         if self._gpu_check and self._gpu_check.problem:
@@ -242,6 +253,10 @@ class RankWatcher:
         if self._rank.status == 0:  # Whatever goes wrong below, a success must be recorded as one.
             self._record.code, self._record.stopped = 0, self._observer.stopping
         self._observer.note_exit(read_core=self._job.debug.core)
+        if self._memory_limit:
+            self._memory_limit.stop()
+            self._record.memory_limit_bytes = self._memory_limit.limit
+            self._record.trial_memory_bytes = self._memory_limit.used_at_kill
 
     def _wait_for_children(self) -> None:
         """Let the processes that the rank left behind finish, and record those that will have to be ended."""

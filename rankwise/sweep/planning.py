@@ -50,7 +50,13 @@ class PlannedSweep:
             raise Refused("The trials of one sweep must have one launcher. Start a sweep for each cluster.")
         sweep, settings = SweepDir(path), schema.load(Sweep, jobs[0].config["sweep"], "sweep")
         record = SweepRecord(
-            trials=trials, name=jobs[0].name, launcher=launchers.pop(), created=time.time(), **vars(settings)
+            trials=trials,
+            name=jobs[0].name,
+            launcher=launchers.pop(),
+            created=time.time(),
+            max_parallel=settings.most_at_once,
+            metric=settings.metric,
+            goal=settings.goal,
         )
         requests = [Request(job, sweep.trial(trial.dir)) for trial, job in planned]
         return cls(sweep, record, Submission(requests, new_token(), sweep, record.max_parallel))
