@@ -1,6 +1,5 @@
 """The first code in a rank: it arms the crash and exception reports, then runs the user's program as Python would."""
 
-import atexit
 import importlib
 import importlib.machinery
 import os
@@ -10,11 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from rankwise import integrations
 from rankwise.errors import Diagnosed
 from rankwise.supervisor import linux, signals
-from rankwise.supervisor.rank import crash, link, reporter, sockets
-from rankwise.supervisor.rank.channel import Channel, move_out_of_the_way
+from rankwise.supervisor.rank import arming, link, reporter
+from rankwise.supervisor.rank.channel import Channel
 
 
 def main(channel_fd: int, fault_fd: int, supervisor: int) -> None:
@@ -29,18 +27,10 @@ def main(channel_fd: int, fault_fd: int, supervisor: int) -> None:
     linux.die_with_parent()
     if os.getppid() != supervisor:
         sys.exit("rankwise: the supervisor is gone")
-    linux.allow_tracing_by(supervisor)
-    link.channel = channel = Channel(move_out_of_the_way(channel_fd))
-    os.register_at_fork(after_in_child=_leave_channel_to_the_rank)
-    crash.arm(move_out_of_the_way(fault_fd))
-    reporter.report_thread_exceptions()
+    channel = arming.arm(channel_fd, fault_fd, supervisor)
     try:
         order = _wait_for_start(channel)
-        sockets.count_calls()
-        progress_reporter = reporter.Reporter(channel)
-        progress_reporter.start()
-        atexit.register(progress_reporter.finish)
-        _run(order)
+        _run(order, channel)
     except SystemExit as leaving:
         _report_exit(leaving)
         raise
@@ -55,12 +45,6 @@ def main(channel_fd: int, fault_fd: int, supervisor: int) -> None:
     reporter.report_return()
 
 
-def _leave_channel_to_the_rank() -> None:
-    if link.channel:
-        link.channel.abandon()
-        link.channel = None
-
-
 def _wait_for_start(channel: Channel) -> dict[str, Any]:
     """Return the order to start. Under the user's own launcher, an order to fetch the hub's ticket comes first."""
     while True:
@@ -72,14 +56,14 @@ def _wait_for_start(channel: Channel) -> dict[str, Any]:
         link.send("ticket", ticket=WAYS[order["meet"]](order["ticket"], order["rank"], order["size"]))
 
 
-def _run(order: dict[str, Any]) -> None:
+def _run(order: dict[str, Any], channel: Channel) -> None:
     os.environ.update(order["variables"])
     os.chdir(order["cwd"])
     if order["core"]:
         _, hard_limit = resource.getrlimit(resource.RLIMIT_CORE)
         resource.setrlimit(resource.RLIMIT_CORE, (hard_limit, hard_limit))
     link.config = order["config"]
-    integrations.install()
+    arming.watch_program(channel)
     command = order["command"]
     if order["is_executable"]:
         from rankwise.supervisor.rank.executable import become
@@ -104,24 +88,10 @@ def _start_main(argv: list[str], path: list[str]) -> dict[str, Any]:
     """
     sys.argv = argv
     sys.path[:0] = path
-    _forget_hidden_modules(path[0])
+    arming.forget_hidden_modules(path[0])
     module = sys.modules["__main__"] = type(sys)("__main__")
     vars(module).update(__builtins__=sys.modules["builtins"], __annotations__={})
     return vars(module)
-
-
-def _forget_hidden_modules(folder: str) -> None:
-    """Let the program import its own `resource.py` or `signal.py`, though we have imported the standard one."""
-    names = list(sys.modules)
-    # Python itself has imported `site` and all before it, and a program never could hide those.
-    ours = names[names.index("site") + 1 :]
-    for name in ours:
-        origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
-        if name not in sys.stdlib_module_names or origin in ("built-in", "frozen"):
-            continue
-        hiding = importlib.machinery.PathFinder.find_spec(name, [folder])
-        if hiding and hiding.origin and hiding.origin != origin:
-            del sys.modules[name]
 
 
 def _run_module(module: str, *, alter_argv: bool) -> None:
