@@ -86,7 +86,7 @@ _ADVICE = [
     _Advice(("import_error",), _LOOK + "  # nodes/*/node.json lists each node's packages", "install it on every node"),
     _Advice(
         ("native_crash", "exit_code"),
-        _LOOK + "  # for the line, build with -g and -fcheck=all -fbacktrace, or -check all -traceback",
+        _LOOK + "  # to find the cause, build with -g and -fcheck=all -fbacktrace, or -check all -traceback",
         "build with -g and -fcheck=all -fbacktrace (gfortran) or -check all -traceback (Intel), and run again",
         Program.FORTRAN,
         r"SIG(?:SEGV|BUS|FPE|ILL)|Segmentation|floating",
@@ -112,6 +112,12 @@ _ADVICE = [
     _Advice(("exit_code",), _LOOK, "start from the message above, and the output before it"),
     _Advice(
         ("early_exit",), _LOOK + "  # every rank must make the same collective calls", "give every rank as many steps"
+    ),
+    _Advice(
+        ("hang",),
+        _LOOK + " --all  # match each send with a receive: compare peers, tags and order",
+        "match each send with a receive: compare peers, tags and order",
+        pattern=r"\Adeadlock: ",
     ),
     _Advice(
         ("hang",),

@@ -25,7 +25,10 @@ _KINDS_BY_TYPE: dict[str, Kind] = {
 }
 _GPU_KINDS = ("gpu_oom", "cuda_illegal_access", "cuda_assert", "gpu_hardware", "gpu_binding")
 _OUR_LIBRARY = re.compile(r"/rankwise/(training|staging)/|/workflows/check/")
-_MPI_ABORT = re.compile(r"MPI_ABORT was invoked on rank|application called MPI_Abort")
+_MPI_ABORT = re.compile(
+    r"MPI_ABORT was invoked on rank \d+(?:.{0,200}?[Ee]rrorcode:? -?\d+)?"
+    r"|application called MPI_Abort(?:\(.*?\) - process \d+)?"
+)
 _WATCHDOG_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout.*")
 _NEVER_FROM_BAD_DATA = ("gpu_hardware", "host_oom", "killed", "disk_full")
 _DATA_WORKER_DIED = re.compile(r"DataLoader worker \(pid.* (is killed|exited unexpectedly)")
@@ -46,6 +49,10 @@ class Finding:
     details: list[str] = field(default_factory=list)
     late: bool = False
     """It came after a stop order or a signal from outside, and may be their effect."""
+    aborted: bool = False
+    """The rank called MPI_Abort."""
+    gives_reason: bool = False
+    """Its summary quotes the message with which the rank exited."""
 
 
 def examine(rank: RankEvidence) -> Finding | None:
@@ -82,9 +89,9 @@ def _from_failure(rank: RankEvidence) -> Finding | None:
         return _from_crash(rank)
     if record is None or record.code:
         # After MPI_Abort the launcher kills the supervisor too, before it can write a record.
-        for line in rank.last_lines(10):
-            if _MPI_ABORT.search(line):
-                return Finding(rank.rank, "exit_code", trim(line))
+        abort = _MPI_ABORT.search(" ".join(rank.last_lines(10)))
+        if abort:
+            return Finding(rank.rank, "exit_code", trim(abort[0]), aborted=True)
     return _from_exit(rank, record) if record else None
 
 
@@ -191,8 +198,12 @@ def from_native_crash(rank: RankEvidence, crash: CrashRecord) -> Finding:
 
 
 def _from_exit_in_mpi(rank: RankEvidence, crash: CrashRecord) -> Finding:
-    """Describe a program that exited without MPI_Finalize. Fortran's STOP "message" does so, with code 0."""
-    if crash.code:
+    """Describe a program that aborted, or exited without MPI_Finalize. Fortran's STOP does so, with code 0."""
+    if failed_call := native.failed_call(crash):
+        finding = Finding(rank.rank, "exit_code", *failed_call)
+    elif crash.aborted:
+        finding = Finding(rank.rank, "exit_code", f"called MPI_Abort with code {crash.code}", aborted=True)
+    elif crash.code:
         finding = _from_exit_code(rank, crash.code)
     else:
         finding = Finding(rank.rank, "early_exit", "exited with code 0, without calling MPI_Finalize")

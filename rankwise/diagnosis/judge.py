@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from rankwise.diagnosis import culprits, leftovers, ranking, stalls
+from rankwise.diagnosis import culprits, launchers, leftovers, ranking, stalls
 from rankwise.diagnosis.divergence import add_divergence
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.findings import Finding, examine
 from rankwise.diagnosis.ranking import Basis
-from rankwise.diagnosis.signatures import ESCAPES
 from rankwise.diagnosis.unusable_gpus import unusable_gpu_notes
 from rankwise.formatting import name_hosts, name_ranks, trim
 from rankwise.results.files import read_tail
@@ -22,7 +21,7 @@ from rankwise.results.layout import AttemptDir
 from rankwise.results.verdict import Kind, Verdict
 
 _MOST_OUTPUTS = 64
-"""Only the outputs of the ranks that the hub heard of first are read."""
+"""Only the outputs of the ranks that the hub heard of first are read, and rank 0's, which may alone print."""
 
 
 def judge(attempt: AttemptDir) -> Verdict:
@@ -73,7 +72,8 @@ class _Judge:
             Basis.STOP: self._interruption,
             Basis.SIGNAL: lambda: self._signal() or self._took_the_warning(),
         }
-        return self._success() or self._staging() or ranking.best_explanation(explainers) or self._unexplained()
+        plain = self._success() or self._staging() or self._launcher_crashed()
+        return plain or ranking.best_explanation(explainers) or self._unexplained()
 
     def stall(self) -> Verdict | None:
         """Explain by the ranks' stacks which of them the others were waiting for."""
@@ -114,8 +114,10 @@ class _Judge:
             return findings
         from rankwise.diagnosis.printed import with_output  # The log reader is slow to load, and success needs none.
 
-        read = [with_output(finding, self.evidence.ranks[finding.rank]) for finding in findings[:_MOST_OUTPUTS]]
-        unread = findings[_MOST_OUTPUTS:]
+        first, later = findings[:_MOST_OUTPUTS], findings[_MOST_OUTPUTS:]
+        first += [finding for finding in later if finding.rank == 0]
+        read = [with_output(finding, self.evidence.ranks[finding.rank]) for finding in first]
+        unread = [finding for finding in later if finding.rank != 0]
         if all(finding.role != "cause" for finding in read):  # Then a bare exit that came later still is no cause.
             unread = [replace(f, role="echo") if f.kind == "exit_code" else f for f in unread]
         return read + unread
@@ -155,6 +157,15 @@ class _Judge:
         lines = [trim(line) for line in error.message.splitlines() if line.strip()] or ["staging failed"]
         return Verdict(kind="staging", hosts=error.hosts, summary=trim(" ".join(lines)), evidence=lines)
 
+    def _launcher_crashed(self) -> Verdict | None:
+        """Explain the job by its launcher's crash, unless a rank failed in a way that this cannot cause."""
+        verdict = launchers.crashed(self.evidence)
+        if verdict is None:
+            return None
+        causes = [finding for finding in self.findings if finding.role == "cause" and not finding.late]
+        own_failure = any(finding.aborted or finding.kind not in ("exit_code", "killed") for finding in causes)
+        return None if own_failure or self.record.reason == "failure" else verdict
+
     def _own_failure(self) -> Verdict | None:
         # A kill that came with signals to the whole job is the cluster's, whichever was noticed first.
         causes = [f for f in self.findings if f.role == "cause" and not (f.kind == "killed" and self.from_outside)]
@@ -170,12 +181,26 @@ class _Judge:
             # A slower rank that met the same bug after the stop order is no bystander.
             return not finding.late or bool(finding.frames and finding.frames == first.frames)
 
-        verdict = self._blame([first, *(f for f in causes if f is not first and failed_alike(f))])
+        alike = [finding for finding in causes if failed_alike(finding)]
+        lead = self._with_the_reason(first, alike)
+        verdict = self._blame([lead, *(finding for finding in alike if finding is not lead)])
         others = [finding for finding in timely if not failed_alike(finding)]
         if others:
             ranks = name_ranks(finding.rank for finding in others)
             verdict.notes.insert(0, f"Also failed: {ranks}, with {others[0].kind}: {others[0].summary}")
         return verdict
+
+    def _with_the_reason(self, first: Finding, alike: list[Finding]) -> Finding:
+        """Return the finding to quote. Where all ranks exit with one code, as in LAMMPS, only one may print why."""
+
+        def code(finding: Finding) -> int | None:
+            record = self.evidence.ranks[finding.rank].exit
+            return record.code if record else None
+
+        if first.kind != "exit_code" or first.gives_reason:
+            return first
+        same_code = [finding for finding in alike if code(finding) == code(first)]
+        return max(same_code, key=lambda finding: (finding.gives_reason, bool(finding.details)))
 
     def _dead_node(self) -> Verdict | None:
         interruption = self.record.interruption
@@ -251,15 +276,13 @@ class _Judge:
         verdict.ranks = [rank for rank in verdict.ranks if rank < len(self.evidence.ranks)]
         verdict.hosts = self.evidence.hosts_of(verdict.ranks) or verdict.hosts
         verdict.next_step = ""
+        if self.record.launcher_program and not any(self.record.hosts):
+            verdict.notes.insert(0, f"The launcher, {self.record.launcher_program}, said so, and started no rank.")
         return verdict
-
-    def _launchers_lines(self) -> list[str]:
-        log = ESCAPES.sub("", read_tail(self.evidence.attempt.launcher_log))
-        return [trim(line) for line in log.splitlines() if line.strip("- ")]
 
     def _never_joined(self) -> Verdict | None:
         absent = [rank for rank, host in enumerate(self.record.hosts) if host is None]
-        said = self._launchers_lines()
+        said = launchers.lines_of_log(self.evidence)
         cut_off = any("no answer from the hub" in line for line in said)
         timed_out = self.record.reason == "start_timeout"
         if not absent or not (cut_off or timed_out):
@@ -329,5 +352,7 @@ class _Judge:
         if self.echoes:
             lost = name_ranks(finding.rank for finding in self.echoes)
             return self._blame([replace(self.echoes[0], rank=-1)], [f"No rank died first, yet {lost} lost a peer."])
+        if refusal := launchers.refused(self.evidence):
+            return refusal
         summary = self.record.detail or "the job ended, and no rank left a reason"
-        return Verdict(kind="unknown", summary=summary, evidence=[summary, *self._launchers_lines()[:12]])
+        return Verdict(kind="unknown", summary=summary, evidence=[summary, *launchers.lines_of_log(self.evidence)[:12]])

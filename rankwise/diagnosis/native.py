@@ -4,10 +4,17 @@ import signal
 
 from rankwise.diagnosis.evidence import RankEvidence
 from rankwise.diagnosis.frames import is_system_code, is_users, place, split
+from rankwise.diagnosis.mpi_calls import call_in
+from rankwise.diagnosis.ranking import Role
 from rankwise.results.frame import Frame
 from rankwise.results.records import CrashRecord
 
 NO_LINES = "For files and lines, build the program with -g."
+_OPEN_MPI_ERRORS = {
+    1: "BUFFER", 2: "COUNT", 3: "TYPE", 4: "TAG", 5: "COMM", 6: "RANK", 7: "REQUEST", 8: "ROOT", 9: "GROUP", 10: "OP",
+    11: "TOPOLOGY", 12: "DIMS", 13: "ARG", 15: "TRUNCATE",
+}  # fmt: skip
+"""The errors that are the program's own mistake, by their codes. Any other may come from a peer's death."""
 
 
 def decisive_crash(rank: RankEvidence) -> CrashRecord | None:
@@ -25,6 +32,19 @@ def telling_frames(crash: CrashRecord) -> list[Frame]:
         return split(crash.frames)[0]
     start = next((index for index, frame in enumerate(crash.frames[:5]) if frame.function == "abort"), 0)
     return crash.frames[start:]
+
+
+def failed_call(crash: CrashRecord) -> tuple[str, Role] | None:
+    """Return which MPI call failed and so aborted the job, and whether that is a cause. None if no call failed."""
+    call = call_in(crash.frames)
+    from_error_handler = any(frame.function.startswith("ompi_mpi_errors_") for frame in crash.frames)
+    by_the_program = not from_error_handler and call in ("", "MPI_Abort")  # MPI_Abort may leave no frame.
+    if not crash.aborted or by_the_program:
+        return None
+    call = call or "an MPI call"
+    if crash.code in _OPEN_MPI_ERRORS:
+        return f"{call} failed with MPI_ERR_{_OPEN_MPI_ERRORS[crash.code]}", "cause"
+    return f"{call} failed with error {crash.code}", "suspect"
 
 
 def details(crash: CrashRecord) -> list[str]:

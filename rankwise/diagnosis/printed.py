@@ -32,6 +32,7 @@ _TAIL_BYTES = 256 << 10
 _QUOTED_LINES = 3
 _NEAR_THE_END = 10  # An error with more lines after it is not taken for the reason, unless it is plainly fatal.
 _VAGUE_KINDS = ("python_exception", "native_crash", "exit_code", "unknown")
+_ABORT_NOTICE = re.compile(r"MPI_ABORT was|called MPI_Abort|^with errorcode|^ +(?:Proc|Errorcode): |\] \*\*\* ")
 _WAITS_FOR_A_CHILD = re.compile(r"/(?:multiprocessing/\w+|subprocess|concurrent/futures/\w+)\.py$")
 
 
@@ -69,12 +70,30 @@ def with_output(finding: Finding, rank: RankEvidence) -> Finding:
 
 
 def _explain_exit(finding: Finding, reading: _Reading, rank: RankEvidence) -> Finding:
+    if finding.aborted:
+        return _with_message_before_abort(finding, reading)
     if not _explains_an_exit(reading.explanation.event):
         return _with_last_lines(finding, reading.last_lines) if finding.kind == "exit_code" else finding
     better = _from_reading(finding, reading, rank)
+    better.gives_reason = True
     if any(frame.native and is_users(frame) for frame in finding.frames):  # The whole stack, as it exited.
         better.frames = finding.frames
     return better
+
+
+def _with_message_before_abort(finding: Finding, reading: _Reading) -> Finding:
+    """Add to an MPI abort what the program itself had printed, and keep the call and its code."""
+    lead = reading.explanation.event
+    if isinstance(lead, Failure) and lead.kind not in _VAGUE_KINDS and _explains_an_exit(lead):
+        summary = trim(f"{finding.summary}: {reading.verdict.summary}")
+        return replace(
+            finding, kind=lead.kind, role=lead.role, summary=summary, frames=finding.frames or reading.frames
+        )
+    own_lines = [line for line in reading.last_lines if not _ABORT_NOTICE.search(line.text)]
+    finding = _with_last_lines(replace(finding, frames=finding.frames or reading.frames), own_lines)
+    if finding.gives_reason or not own_lines:
+        return finding
+    return replace(finding, summary=trim(f"{finding.summary}, after printing: {quote(own_lines[-1])}"))
 
 
 def _with_childs_crash(finding: Finding, rank: RankEvidence) -> Finding:
@@ -126,7 +145,7 @@ def _is_only_an_exit(rank: RankEvidence) -> bool:
         about_another = ranking.is_wrapper(error.text) or "CalledProcessError" in error.type or "ray::" in error.message
         return error.type == "SystemExit" or about_another
     if crash := native.decisive_crash(rank):
-        return crash.signal is None and crash.code != 0
+        return crash.signal is None and not crash.only_skipped_finalize
     return not rank.fault and not (rank.exit and rank.exit.signal)
 
 
@@ -175,4 +194,5 @@ def _with_last_lines(finding: Finding, last_lines: list[Output]) -> Finding:
     if reason is None or reason.progress_after >= 2 or quote(reason) in finding.summary:
         return finding
     kind = kind_of_reason(reason) if reason in last_lines[-_QUOTED_LINES:] else None
-    return replace(finding, kind=kind or finding.kind, summary=trim(f"{finding.summary}: {quote(reason)}"))
+    summary = trim(f"{finding.summary}: {quote(reason)}")
+    return replace(finding, kind=kind or finding.kind, summary=summary, gives_reason=True)

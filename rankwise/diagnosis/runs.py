@@ -28,7 +28,7 @@ def judge_run(run: RunDir) -> Verdict:
         verdict.notes.append(slow_ranks)
     if endings := _endings(earlier):
         verdict.notes.append(f"This was attempt {last.number}, after: {', '.join(endings[-_MOST_EARLIER:])}.")
-    if verdict.kind != "none":
+    if verdict.kind != "none" and not verdict.next_step:
         program = _program(last, verdict.ranks[0] if verdict.ranks else 0)
         verdict.next_step = next_step(verdict, shown(run.path), read_json(run.job), program=program)
     return verdict

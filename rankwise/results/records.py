@@ -126,6 +126,8 @@ class AttemptRecord:
     divergence: Divergence | None = None
     diverged_first: list[int] = field(default_factory=list)
     """The ranks that had `divergence` at its first step."""
+    launcher_program: str = ""
+    """The program that started the supervisors, such as "mpirun", if there was one."""
     launcher_exit: int | None = None
     interruption: Interruption | None = None
 
@@ -227,12 +229,14 @@ class ExitRecord:
 
 @dataclass(kw_only=True)
 class CrashRecord:
-    """crash.json: a program that is not Python crashed, or exited without MPI_Finalize."""
+    """crash.json: a program that is not Python crashed, aborted its MPI job, or exited without MPI_Finalize."""
 
     format: int = FORMAT
     signal: str | None = None
     code: int | None = None
     """Its exit code, if there was no signal."""
+    aborted: bool = False
+    """It called MPI_Abort with that code, or an MPI call failed with it."""
     pid: int = 0
     program: str = ""
     of_rank: bool = False
@@ -244,6 +248,10 @@ class CrashRecord:
     frames: list[Frame] = field(default_factory=list)
     problem: str = ""
     """Why there are no frames, if there are none."""
+
+    @property
+    def only_skipped_finalize(self) -> bool:
+        return self.code == 0 and not self.aborted
 
 
 @dataclass

@@ -1,13 +1,15 @@
 /* Loaded by LD_PRELOAD into each process of a rank that is not Python. See handler.py.
  *
- * It does nothing until the process gets a fatal signal, or exits between MPI_Init and MPI_Finalize. It then tells the
- * supervisor, and waits while that reads the stack from outside. Afterwards the process ends as it would have.
+ * It does nothing until the process gets a fatal signal, or exits or aborts between MPI_Init and MPI_Finalize. It then
+ * tells the supervisor, and waits while that reads the stack from outside. Afterwards the process ends as it would have.
  *
  * A container may have an older C library than this was built with, and one missing symbol would keep every program
- * there from starting. So this uses only functions whose symbols have not changed: no fstat, atoi or dlsym.
+ * there from starting. So this is linked to no library, and uses only functions that all have: no fstat or atoi.
  */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
+#include <link.h>
 #include <poll.h>
 #include <signal.h>
 #include <stddef.h>
@@ -26,7 +28,10 @@
 /* These are null where the process lacks them. */
 extern int MPI_Initialized(int *answer) __attribute__((weak));
 extern int MPI_Finalized(int *answer) __attribute__((weak));
-extern int on_exit(void (*function)(int, void *), void *argument) __attribute__((weak));
+#pragma weak on_exit
+#pragma weak dlopen
+#pragma weak dlsym
+#pragma weak _r_debug
 
 static const int fatal_signals[] = {SIGSEGV, SIGABRT, SIGBUS, SIGFPE, SIGILL};
 static struct sockaddr_un supervisor = {.sun_family = AF_UNIX};
@@ -59,8 +64,8 @@ static int is_in_mpi(void) {
 }
 
 /* Report a signal, or else an exit code, and wait until the supervisor hangs up. Without one, return at once. */
-static void wait_for_supervisor(int number, int code) {
-    unsigned char message[] = {number, code, is_in_mpi()};
+static void wait_for_supervisor(int number, int code, int aborted) {
+    int message[] = {number, code, aborted, is_in_mpi()};
     struct pollfd link = {.fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), .events = POLLIN};
     if (link.fd < 0) return;
     if (connect(link.fd, (struct sockaddr *)&supervisor, supervisor_size) == 0 &&
@@ -76,7 +81,7 @@ static void wait_for_supervisor(int number, int code) {
 
 static void on_fatal_signal(int number) {
     struct sigaction by_default = {.sa_handler = SIG_DFL};
-    wait_for_supervisor(number, 0);
+    wait_for_supervisor(number, 0, 0);
     sigaction(number, &by_default, NULL);
     signal_this_thread(number); /* It arrives as this returns, so a core file shows the crash and not the handler. */
 }
@@ -84,12 +89,25 @@ static void on_fatal_signal(int number) {
 /* This runs after the program's own exit handlers, one of which may call MPI_Finalize. */
 static void on_any_exit(int code, void *unused) {
     (void)unused;
-    if (is_in_mpi()) wait_for_supervisor(0, code);
+    if (is_in_mpi()) wait_for_supervisor(0, code & 0xff, 0);
+}
+
+/* Open MPI calls this for MPI_Abort and for a fatal error, from any language. Its own report goes through mpirun, which
+ * may lose it, and Slurm kills the supervisors at once. MPICH needs no help: it writes to the rank's own output. */
+int ompi_mpi_abort(void *communicator, int code) {
+    if (is_in_mpi()) wait_for_supervisor(0, code, 1);
+    /* RTLD_NEXT would miss a library that was loaded privately, as by Python. */
+    for (struct link_map *loaded = &_r_debug ? _r_debug.r_map : NULL; loaded; loaded = loaded->l_next) {
+        void *library = dlopen(loaded->l_name, RTLD_LAZY | RTLD_NOLOAD);
+        int (*real)(void *, int) = library ? dlsym(library, "ompi_mpi_abort") : NULL;
+        if (real && real != ompi_mpi_abort) return real(communicator, code);
+    }
+    _exit(code);
 }
 
 /* A runtime such as gfortran's replaces our handler. Its own prints a report, restores the default, and calls this. */
 int raise(int number) {
-    if (is_fatal(number) && has_default_action(number)) wait_for_supervisor(number, 0);
+    if (is_fatal(number) && has_default_action(number)) wait_for_supervisor(number, 0, 0);
     return signal_this_thread(number);
 }
 

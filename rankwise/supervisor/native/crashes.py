@@ -23,6 +23,7 @@ LOOKS_A_MINUTE = 5
 """A script may run many programs that crash, as a test suite does, and must not be slowed by a look at each."""
 _FATAL = {signal.Signals[name].value: name for name in FATAL_SIGNALS.values()}
 _MPI_RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK")
+_REPORT = struct.Struct("4i")
 _HANDLER_NOT_RUN = "our crash handler did not run, as in a static binary or one with a handler of its own"
 
 
@@ -65,8 +66,8 @@ class CrashListener:
         """
         if self._last is None or not self._last.in_mpi:
             return False
-        only_skipped_finalize = self._last.code == 0  # Open MPI's mpirun alone forbids that.
-        return not only_skipped_finalize or "OMPI_COMM_WORLD_RANK" in self._environment
+        # Only Open MPI's mpirun fails a job for that alone.
+        return not self._last.only_skipped_finalize or "OMPI_COMM_WORLD_RANK" in self._environment
 
     def serve(self, rank_pid: int, *, late: bool, on_rank_crash: Callable[[], None]) -> None:
         """Record the crash of a process that is waiting for us, if there is one, and then let it die.
@@ -92,7 +93,7 @@ class CrashListener:
                 return
             crash.of_rank, crash.late = crash.pid == rank_pid, late
             self._save(crash)  # Another rank's death may have the launcher kill us while we look.
-            if crash.of_rank and crash.code != 0:
+            if crash.of_rank and not crash.only_skipped_finalize:
                 on_rank_crash()
             self._add_frames(crash)
             self._save(crash)
@@ -149,11 +150,11 @@ def _read_report(connection: socket.socket) -> CrashRecord | None:
         return None
     connection.settimeout(1)
     try:
-        number, code, in_mpi = connection.recv(3)
-    except (OSError, ValueError) as error:
+        number, code, aborted, in_mpi = _REPORT.unpack(connection.recv(_REPORT.size))
+    except (OSError, struct.error) as error:
         logger.debug("A crashed process said nothing: %s", error)
         return None
     crash = CrashRecord(signal=_FATAL.get(number), pid=pid, program=linux.program_name(pid), in_mpi=bool(in_mpi))
     if crash.signal is None:
-        crash.code = code
+        crash.code, crash.aborted = code, bool(aborted)
     return crash
