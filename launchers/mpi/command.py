@@ -85,7 +85,9 @@ def command(cluster: Cluster, slots: Mapping[str, int], program: list[str] | Non
     else:
         start, rank_variable = _open_mpi_command([mpirun, *own_options], cluster, slots), "OMPI_COMM_WORLD_RANK"
     program = program or supervisor_command(rank_variable, prefix=cluster.prefix)
-    return Command([*start.argv, *after_setup(cluster, program)], start.variables)
+    return Command(
+        [*start.argv, *after_setup(cluster, program)], start.variables, launcher=os.path.basename(cluster.mpirun[0])
+    )
 
 
 def _hydra_command(start: list[str], cluster: Cluster, slots: Mapping[str, int]) -> Command:

@@ -216,7 +216,7 @@ def srun(cluster: Cluster, nodes: Sequence[str] | None = None, *, overlap: bool 
     if cluster.mpi and not chose_plugin and not _is_cray():
         options.append(f"--mpi={_mpi_plugin()}")
     supervisor = supervisor_command("SLURM_PROCID", "host=SLURMD_NODENAME", prefix=cluster.prefix)
-    return Command(["srun", *options, *cluster.srun, *supervisor])
+    return Command(["srun", *options, *cluster.srun, *supervisor], launcher="srun")
 
 
 def _is_cray() -> bool:

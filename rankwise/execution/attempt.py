@@ -114,6 +114,7 @@ class AttemptRunner:
         if statuses and len(statuses) == len(self._launch.pids) and not self._spec.attached:
             # Supervisors that the launcher left behind may still be handing over their evidence, so the hub goes on.
             self.record.launcher_exit = max(statuses, key=abs)
+            self.record.launcher_program = self._spec.commands[0].launcher
             monitor.stop("launcher", f"the launcher exited with status {self.record.launcher_exit}")
 
     def _exit_patience_s(self) -> float:

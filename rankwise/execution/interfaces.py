@@ -108,6 +108,8 @@ class Command:
     reads_stdin: bool = False
     is_supervisor: bool = False
     """It is a supervisor itself, and so notices the controller's death. Any other command is sent SIGTERM then."""
+    launcher: str = ""
+    """Its name for a verdict, such as "mpirun", if it is a program that starts processes on other hosts."""
 
     def __str__(self) -> str:
         assignments = [f"{name}={shlex.quote(value)}" for name, value in self.variables.items()]

@@ -127,7 +127,7 @@ class AttemptRecord:
     diverged_first: list[int] = field(default_factory=list)
     """The ranks that had `divergence` at its first step."""
     launcher_program: str = ""
-    """The program that started the supervisors, such as "mpirun", if there was one."""
+    """The program that started the supervisors, such as "mpirun", if it ended before the attempt did."""
     launcher_exit: int | None = None
     interruption: Interruption | None = None
 
