@@ -1,11 +1,9 @@
 """`rankwise.Executor`: submits functions and commands from Python, and returns futures."""
 
 import dataclasses
-import inspect
 import itertools
 import os
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,13 +11,12 @@ from concurrent import futures
 from pathlib import Path
 from typing import Any
 
-from rankwise.code import snapshot
 from rankwise.config import arguments, program
 from rankwise.config.compose import Composer
 from rankwise.config.overrides import MOST_TRIALS
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused, refusing_bad_paths
-from rankwise.execution import submit
+from rankwise.execution import calls, submit
 from rankwise.execution.claim import path_for
 from rankwise.execution.handle import RunHandle, cancel_all, watched
 from rankwise.execution.interfaces import Request, Submission
@@ -36,7 +33,6 @@ Command = Sequence[str | os.PathLike[str]]
 _COMMAND = Workflow(
     name="run", program="rankwise.Executor", about="", config_name="run", takes_command=True, one_rank_by_default=True
 )
-_CALL = dataclasses.replace(_COMMAND, takes_command=False, function=f"{pickled_call.__name__}:call", pickled=True)
 
 
 class Executor(futures.Executor):
@@ -56,7 +52,7 @@ class Executor(futures.Executor):
             self._composer = Composer(self._arguments.config_dirs, self._arguments.config_name, _COMMAND.name)
             choices = read_overrides(self._composer, self._arguments.overrides, multirun=False)
             self._chosen = [values[0] for values in choices]
-            job = make_job(self._invocation(_CALL), self._composer.compose(self._chosen))
+            job = make_job(self._invocation(calls.WORKFLOW), self._composer.compose(self._chosen))
         if job.run.dry:
             raise Refused("An Executor cannot make a dry run. Use: python -m workflows.run run.dry=true ...")
         self._detaches = launcher_of(job).detaches
@@ -82,7 +78,7 @@ class Executor(futures.Executor):
         with self._lock, refusing_bad_paths():
             self._require_open()
             if callable(fn):
-                invocation, call = self._invocation_of_function(fn), _pickled(fn, args, kwargs)
+                invocation, call = self._invocation_of_function(fn), calls.pickled(fn, args, kwargs)
             else:
                 invocation, call = self._invocation_of_command(fn, bool(args or kwargs)), None
             run_path = self._path_chooser(invocation.workflow.name)
@@ -175,8 +171,8 @@ class Executor(futures.Executor):
 
     def _invocation_of_function(self, function: Callable[..., Any]) -> Invocation:
         name = re.sub(r"[^\w.-]", "", getattr(function, "__name__", "")) or "call"
-        invocation = self._invocation(dataclasses.replace(_CALL, name=name))
-        invocation.source = _project_of(function, Path(invocation.cwd))
+        invocation = self._invocation(dataclasses.replace(calls.WORKFLOW, name=name))
+        invocation.source = calls.project_of(function, Path(invocation.cwd))
         return invocation
 
     def _invocation_of_command(self, command: Command, has_arguments: bool) -> Invocation:
@@ -203,7 +199,7 @@ class Executor(futures.Executor):
         planned = PlannedSweep.of(sweep_path(job.run.dir), trials)
 
         def add_call(request: Request) -> None:
-            call = _pickled(function, argument_sets[int(request.run.path.name)], {})
+            call = calls.pickled(function, argument_sets[int(request.run.path.name)], {})
             pickled_call.write_call(request.run, call, request.job.code_root)
 
         planned.create(invocation, add_call)
@@ -229,25 +225,6 @@ def _parse(overrides: Sequence[str]) -> arguments.Arguments:
     if parsed.help or parsed.multirun or parsed.show_config:
         raise Refused("An Executor takes no flags but --config-dir and --config-name. To sweep, use map().")
     return parsed
-
-
-def _pickled(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    try:
-        return pickled_call.dump_call(function, args, kwargs)
-    except Exception as error:  # Pickling runs the objects' own code, which may raise anything.
-        raise Refused(
-            f"The call cannot be pickled: {error}. Create that object inside the function, not around it."
-        ) from error
-
-
-def _project_of(function: Callable[..., Any], cwd: Path) -> Path:
-    """Return where the user's code is: the function's file, else the main program's, else the working directory."""
-    function = inspect.unwrap(getattr(function, "func", function))  # `func` is a partial's.
-    for module in (getattr(function, "__module__", None), "__main__"):
-        file = getattr(sys.modules.get(module or ""), "__file__", None)
-        if file and os.path.isfile(file) and not snapshot.is_installed(Path(file)):
-            return Path(file).absolute()
-    return cwd
 
 
 def _seconds_until(deadline: float | None) -> float | None:
