@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rankwise.errors import Refused, exists, nearest
+from rankwise.results import hydra_sweeps
 from rankwise.results.files import append_line, read_json, read_lines
 from rankwise.results.layout import RESULTS, RunDir, SweepDir
 from rankwise.results.sweep import read_sweep
@@ -33,6 +34,11 @@ def is_run(path: Path) -> bool:
     return exists(run.record) or (exists(run.job) and exists(run.lock))
 
 
+def results_at(path: Path) -> Path | None:
+    """Return the run or sweep that a directory stands for: itself, or the last sweep that a Hydra app made in it."""
+    return path if is_run(path) or is_sweep(path) else hydra_sweeps.latest(path)
+
+
 def everything(folder: Path | None = None, *, anywhere: bool = False) -> list[Path]:
     """Return the runs and sweeps in `folder`, or else those started from here or from `anywhere`, oldest first."""
     paths = set((folder or Path(RESULTS)).absolute().glob("*"))
@@ -41,7 +47,7 @@ def everything(folder: Path | None = None, *, anywhere: bool = False) -> list[Pa
             if anywhere or line.get("cwd") == os.getcwd():
                 paths.add(Path(line["path"]))
     readable = (path for path in paths if os.access(path, os.X_OK))
-    return sorted((path for path in readable if is_run(path) or is_sweep(path)), key=_created)
+    return sorted(set(filter(None, map(results_at, readable))), key=_created)
 
 
 def runs_in(path: Path) -> list[RunDir]:
@@ -59,8 +65,8 @@ def find(name: str) -> Path:
         Refused: There is none.
     """
     for path in (Path(name), Path(RESULTS, name)):
-        if is_run(path) or is_sweep(path):
-            return Path(os.path.abspath(path))
+        if found := results_at(path):
+            return Path(os.path.abspath(found))
     if name.replace("_", "").isdecimal():
         for path in _with_job_id(name):
             return path

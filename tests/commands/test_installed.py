@@ -46,7 +46,9 @@ def users_project(folder, programs):
 
 def test_conf_is_not_a_top_level_package(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {Path(name).parts[0] for name in names if "dist-info" not in name} == {"rankwise", "launchers", "workflows"}
+    top_level = {Path(name).parts[0] for name in names if "dist-info" not in name}
+    assert top_level == {"rankwise", "launchers", "workflows", "hydra_plugins"}
+    assert "hydra_plugins/__init__.py" not in names, "it would hide Hydra's other plugins"
     assert "rankwise/conf/cluster/slurm.yaml" in names
 
 
@@ -65,6 +67,13 @@ def test_the_example_workflow_returns_its_result(installed, tmp_path):
     assert Run(tmp_path / "run").record["result"]["slope"] == pytest.approx(2, abs=0.01)
     assert "deprecated" not in Run(tmp_path / "run").log(0), "torch must not complain of the variables that we set"
     assert Run(tmp_path / "run").metrics[-1]["step"] == 50
+
+
+def test_hydra_finds_our_launcher(installed, tmp_path):
+    user = users_project(tmp_path, installed)
+    user.script("import hydra\nhydra.main(version_base=None)(lambda config: 7)()", "app.py")
+    done = user.command("python", "app.py", "-m", "hydra/launcher=rankwise_local", "hydra.sweep.dir=sweep")
+    assert Run(tmp_path / "sweep/.rankwise/0").record["result"] == 7, done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -98,7 +98,7 @@ def _names_a_run(source: str) -> bool:
     """Return whether `source` is a run or a sweep, or a word such as `latest` that cannot be meant as a log."""
     path = Path(source)
     may_be_a_log = source == "-" or os.path.exists(path) or bool(path.suffix)
-    return index.is_run(path) or index.is_sweep(path) or not may_be_a_log
+    return index.results_at(path) is not None or not may_be_a_log
 
 
 def _of_sweep(sweep: SweepDir) -> _Diagnosis:

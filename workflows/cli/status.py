@@ -32,7 +32,7 @@ _SWEEP_STATES = ("running", "pending", "failed", "cancelled", "succeeded")
 def show(name: str | None, as_json: bool) -> None:
     """Print one run or sweep, those in a folder, or without a `name` those that were started from here."""
     folder = Path(name) if name else None
-    if folder is None or (folder.is_dir() and not index.is_run(folder) and not index.is_sweep(folder)):
+    if folder is None or (folder.is_dir() and not index.results_at(folder)):
         _show_all(folder, as_json)
         return
     path = index.find(str(name))
