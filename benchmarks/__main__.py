@@ -15,6 +15,7 @@ LOCAL = (
     "verdicts",
     "log_reading",
     "training",
+    "checkpoints",
     "metrics",
     "masking",
     "slow_sources",

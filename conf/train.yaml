@@ -16,6 +16,7 @@ train:
   eval_every: 100  # 0: at the end only
   checkpoint_every: 100  # 0: at the end, and when told to stop
   keep_checkpoints: 3
+  background_checkpoints: true  # false: training waits while a checkpoint is written
   collective_timeout_s: null  # how long a rank waits for the others; null: 600 under NCCL, 1800 under gloo
 
 optim:

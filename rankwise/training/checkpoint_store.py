@@ -14,7 +14,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from blake3 import blake3
 
@@ -69,10 +69,14 @@ class CheckpointStore:
         path: The directory.
         remote: The way to the run directory, if `path` is on this node's own disk and holds files only in transit.
         suffix: Follows the step in each folder's name, to keep several stores in one directory apart.
+        gather: Returns every rank's value, on every rank.
     """
 
-    def __init__(self, path: Path, remote: "RemoteFiles | None", suffix: str = "") -> None:
+    def __init__(
+        self, path: Path, remote: "RemoteFiles | None", suffix: str, gather: Callable[[Any], list[Any]]
+    ) -> None:
         self.path = path
+        self._gather = gather
         self._suffix = suffix
         self._remote = remote
         self._stored = remote or LocalFiles()
@@ -80,7 +84,7 @@ class CheckpointStore:
         self._is_leader = ranks.position() == 0
         self._unusable: set[Folder] = set()
         own_disk = (socket.gethostname(), str(path)) if remote else None
-        self._neighbours = [position for position, disk in enumerate(ranks.gather(own_disk)) if disk == own_disk]
+        self._neighbours = [position for position, disk in enumerate(self._gather(own_disk)) if disk == own_disk]
         """The ranks that see the same files at `path`."""
 
     def path_of(self, folder: Folder) -> Path:
@@ -91,19 +95,23 @@ class CheckpointStore:
     def candidates(self) -> list[Folder]:
         """Return the folders that a resume should try, in order: the newest step first, finished or not."""
         own = self._list_candidates() if self._is_leader else []
-        return ranks.gather(own)[0]
+        return list(self._gather(own)[0])
 
-    def save(self, step: int, write: Callable[[Path], list[Path]], keep: int) -> None:
+    def begin(self, step: int) -> Folder:
+        """Return an empty folder for the ranks to write the checkpoint of `step` into."""
+        folder: Folder = self._gather(self._safe_folder_for(step) if self._is_leader else None)[0]
+        self._empty(folder)
+        return folder
+
+    def finish(self, first: Folder, files: list[Path], keep: int) -> None:
         """Commit a checkpoint, then remove those before the last `keep`.
 
         Args:
-            step: The step that it is saved after.
-            write: Writes this rank's files into the given folder, and returns their paths.
+            first: What `begin` returned.
+            files: The files that this rank has written there.
             keep: How many steps' checkpoints to keep, this one included.
         """
-        final = Folder(step)
-        first = ranks.gather(self._safe_folder_for(step) if self._is_leader else final)[0]
-        files = write(self._empty(first))
+        final = Folder(first.step)
         checksums = {path.name: _checksum(path) for path in files}
         self._commit(first, checksums)
         if first != final:
@@ -113,7 +121,7 @@ class CheckpointStore:
             self._commit(final, checksums)
             self.release(first)
         if self._is_leader:
-            self._prune(step, keep)
+            self._prune(final.step, keep)
         self.release(final)
 
     def send(self, path: Path) -> None:
@@ -139,13 +147,13 @@ class CheckpointStore:
 
     def release(self, folder: Folder) -> None:
         """Remove the nodes' own copies of a checkpoint, once every rank is done with them."""
-        ranks.barrier()
+        self._gather(None)
         if self._remote and ranks.position() == self._neighbours[0]:
             try:
                 clear(LocalFiles(), self.path_of(folder))
             except OSError as error:
                 logger.warning("rankwise: This node's copy of step %d cannot be removed: %s", folder.step, error)
-        ranks.barrier()
+        self._gather(None)
 
     def _safe_folder_for(self, step: int) -> Folder:
         """Return the one of a step's two folders that can be emptied without losing its checkpoint."""
@@ -168,7 +176,7 @@ class CheckpointStore:
         path = self.path_of(folder)
         for name in own_checksums:
             self.send(path / name)
-        by_rank = ranks.gather(own_checksums)
+        by_rank = self._gather(own_checksums)
         self._unusable.discard(folder)
         if self._is_leader:
             checksums = {name: checksum for own in by_rank for name, checksum in own.items()}
@@ -176,7 +184,7 @@ class CheckpointStore:
             self.send(path / COMMIT)
 
     def _fetch_commit(self, folder: Folder) -> Commit:
-        commit = ranks.gather(self._read_commit(folder) if self._is_leader else "")[0]
+        commit: Commit | str = self._gather(self._read_commit(folder) if self._is_leader else "")[0]
         if isinstance(commit, str):
             raise UnusableCheckpoint(commit)
         return commit
@@ -198,7 +206,7 @@ class CheckpointStore:
         first, stride = self._neighbours.index(ranks.position()), len(self._neighbours)
         own_share = sorted(commit.blake3.items())[first::stride]
         own_faults = [self._fault_in(self.path_of(folder) / name, checksum) for name, checksum in own_share]
-        faults = sorted({fault for each in ranks.gather(own_faults) for fault in each if fault})
+        faults = sorted({fault for each in self._gather(own_faults) for fault in each if fault})
         if faults:
             raise UnusableCheckpoint(f"is damaged: {'; '.join(faults[:3])}")
 

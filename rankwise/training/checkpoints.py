@@ -2,6 +2,9 @@
 
 import contextlib
 import copyreg
+import functools
+import io
+import logging
 import math
 import random
 import traceback
@@ -21,10 +24,16 @@ from torch.optim import Optimizer
 
 from rankwise.errors import Diagnosed
 from rankwise.supervisor.rank import link
-from rankwise.training import devices, progress, randomness, ranks, tensors, timing
+from rankwise.training import devices, progress, randomness, ranks, stop, tensors, timing
+from rankwise.training.checkpoint_copy import StateCopy
 from rankwise.training.checkpoint_files import durable_file
-from rankwise.training.checkpoint_store import CheckpointStore, UnusableCheckpoint
+from rankwise.training.checkpoint_store import CheckpointStore, Folder, UnusableCheckpoint
+from rankwise.training.checkpoint_thread import CheckpointThread
 from rankwise.training.names import named_parameters
+
+logger = logging.getLogger(__name__)
+
+_DCP_WARNINGS = "torch.distributed is (disabled|unavailable)|Please use DTensor instead"
 
 # DCP (torch.distributed.checkpoint) pickles a rank's error for the others. From Python 3.13 a frame holds its code,
 # which cannot be pickled, and torch 2.10 and earlier then raise that complaint in place of the error.
@@ -50,6 +59,8 @@ class Checkpoints:
         keep: How many checkpoints to keep.
         directory: A folder that all ranks share. By default it is the run directory's checkpoints/, and without a
             run directory ./checkpoints.
+        background: Whether `save` returns as soon as the state is copied to host memory, and leaves the writing to
+            a thread. The copy is kept for the next save. Ranks that have only MPI save in the foreground even so.
         **others: Further objects to save. Each rank saves its own.
 
     Raises:
@@ -64,6 +75,7 @@ class Checkpoints:
         *,
         keep: int = 3,
         directory: Path | str | None = None,
+        background: bool = False,
         **others: Stateful,
     ) -> None:
         if keep < 1:
@@ -80,6 +92,9 @@ class Checkpoints:
         self._directory = run.checkpoints if run else Path(directory or "checkpoints").absolute()
         self._is_in_run_dir = run is not None
         self._open_store: CheckpointStore | None = None
+        self._background = background
+        self._thread: CheckpointThread | None = None
+        self._copy = StateCopy()
         self._world_size = 0
         self._infinite_by_design = self._nonfinite_parameters()
 
@@ -92,14 +107,32 @@ class Checkpoints:
 
         When it returns, the checkpoint is committed. One that is there for the same step stays until then.
 
+        With `background`, it waits for the save before and raises that one's error, but returns before its own
+        commit, unless `should_stop` has returned True.
+
         Raises:
             Diagnosed: If a trainable parameter has become NaN or Inf, or if another rank could not write.
             OSError: If this rank could not write.
         """
+        store = self._store()
         with timing.phase("other"), _distributed_checkpointing():
-            store = self._store()
             self._refuse_nonfinite(step)
-            store.save(int(step), self._write_own_files, self._keep)
+            folder = store.begin(int(step))
+            if self._thread is None or stop.was_agreed():
+                self._save_now(store, folder)
+            else:
+                self._save_in_background(store, folder, self._thread)
+
+    def wait(self) -> None:
+        """Return once the last save is committed. The other methods, `destroy_process_group` and exit wait too.
+
+        Raises:
+            Diagnosed: If another rank could not write it.
+            OSError: If this rank could not.
+        """
+        if self._thread is not None:
+            with timing.phase("other"):
+                self._thread.wait()
 
     def resume(self) -> int:
         """Load the newest good checkpoint, and say which ones it passes over.
@@ -154,10 +187,16 @@ class Checkpoints:
         return path
 
     def _store(self) -> CheckpointStore:
-        """Return the store. It is opened on first use, as the process group may be younger than this object."""
+        """Return the store, once no save is running in it.
+
+        It is opened on first use, as the process group may be younger than this object.
+        """
+        self.wait()
         if self._open_store is None:
+            self._thread = _thread_if_possible() if self._background else None
+            gather = self._thread.gather if self._thread else ranks.gather
             remote = link.remote_files() if self._is_in_run_dir else None
-            self._open_store = CheckpointStore(self._directory, remote, _suffix_of_own_names())
+            self._open_store = CheckpointStore(self._directory, remote, _suffix_of_own_names(), gather)
             self._world_size = ranks.count()
         if self._world_size != ranks.count():
             raise RuntimeError(
@@ -166,21 +205,34 @@ class Checkpoints:
             )
         return self._open_store
 
-    def _write_own_files(self, folder: Path) -> list[Path]:
-        position = ranks.position()
-        others = {name: other.state_dict() for name, other in self._others.items()}
-        files = [folder / f"rank-{position}.state"]
-        with durable_file(files[0]) as file:
-            torch.save({"random": randomness.capture(), "others": others}, file)
-        # Under MPI alone DCP takes every rank for rank 0, and they would all write the same files.
-        if ranks.has_process_group() or position == 0:
+    def _save_now(self, store: CheckpointStore, folder: Folder) -> None:
+        path = store.path_of(folder)
+        with durable_file(_own_state_file(path)) as file:
+            torch.save(self._own_state(), file)
+        if _takes_part_in_dcp():
             # Replicas of a buffer may differ, and rank 0's is the one that DDP goes on with.
             planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-            state_dict_saver.save(self._sharded_state(), storage_writer=FileSystemWriter(folder), planner=planner)
-            files += folder.glob(f"__{position}_*.distcp")
-        if position == 0:
-            files.append(folder / ".metadata")
-        return files
+            state_dict_saver.save(self._sharded_state(), storage_writer=FileSystemWriter(path), planner=planner)
+        store.finish(folder, _own_files(path), self._keep)
+
+    def _save_in_background(self, store: CheckpointStore, folder: Folder, thread: CheckpointThread) -> None:
+        path = store.path_of(folder)
+        own_state = io.BytesIO()
+        torch.save(self._own_state(), own_state)
+        write_own_state = functools.partial(_write_bytes, _own_state_file(path), own_state)
+        written = self._copy.save(self._sharded_state(), path, thread.group, write_own_state)
+
+        def finish() -> None:
+            with _errors_by_cause():
+                written.result()
+            store.finish(folder, _own_files(path), self._keep)
+
+        thread.start(folder.step, finish)
+
+    def _own_state(self) -> dict[str, Any]:
+        """Return what each rank saves for itself."""
+        others = {name: other.state_dict() for name, other in self._others.items()}
+        return {"random": randomness.capture(), "others": others}
 
     def _sharded_state(self) -> dict[str, Any]:
         """Return what DCP saves. It is keyed by the unwrapped model's names, which are alike under every strategy."""
@@ -249,18 +301,59 @@ def _suffix_of_own_names() -> str:
     return f".rank-{ranks.rank()}" if is_on_its_own else ""
 
 
+def _thread_if_possible() -> CheckpointThread | None:
+    """Return a thread to save in, or None on every rank if the ranks' threads cannot reach each other."""
+    if ranks.count() > 1 and not ranks.has_process_group():  # MPI need not allow calls from a second thread.
+        return None
+    thread = None
+    try:
+        thread = CheckpointThread()
+    except RuntimeError as error:
+        logger.warning("rankwise: Checkpoints are saved in the foreground, as gloo cannot connect the ranks: %s", error)
+    warnings.filterwarnings("ignore", _DCP_WARNINGS)  # For good: a filter cannot be set for one thread.
+    return thread if all(ranks.gather(thread is not None)) else None
+
+
+def _takes_part_in_dcp() -> bool:
+    """Return False where DCP would take this rank for rank 0 too, and write the same files: under MPI alone."""
+    return ranks.has_process_group() or ranks.position() == 0
+
+
+def _own_state_file(folder: Path) -> Path:
+    return folder / f"rank-{ranks.position()}.state"
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """Return the files that this rank has written into a checkpoint's folder."""
+    files = [_own_state_file(folder), *folder.glob(f"__{ranks.position()}_*.distcp")]
+    if ranks.position() == 0:
+        files.append(folder / ".metadata")
+    return files
+
+
+def _write_bytes(path: Path, content: io.BytesIO) -> None:
+    with durable_file(path) as file:
+        file.write(content.getbuffer())
+
+
 @contextlib.contextmanager
 def _distributed_checkpointing() -> Iterator[None]:
-    """Run DCP on this rank's GPU, without its warnings, and with errors that name their cause.
+    """Run DCP on this rank's GPU, without its warnings, and with errors that name their cause."""
+    with _errors_by_cause(), devices.own_gpu_as_current(), warnings.catch_warnings():
+        # Its warnings are about torch's own use of its own deprecated calls, on every rank at every save.
+        warnings.filterwarnings("ignore", module=r"torch\.distributed\.")
+        warnings.filterwarnings("ignore", _DCP_WARNINGS)
+        yield
+
+
+@contextlib.contextmanager
+def _errors_by_cause() -> Iterator[None]:
+    """Raise this rank's own error in DCP, or else an echo that names the rank which had one.
 
     DCP raises one BaseException on all ranks for any rank's error, which hides both the cause and the culprit.
     """
     try:
-        with devices.own_gpu_as_current(), warnings.catch_warnings():
-            # Its warnings are about torch's own use of its own deprecated calls, on every rank at every save.
-            warnings.filterwarnings("ignore", module=r"torch\.distributed\.")
-            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)|Please use DTensor instead")
-            yield
+        yield
     except CheckpointException as error:
         rank_in_dcp = ranks.position() if ranks.has_process_group() else 0
         if rank_in_dcp in error.failures:

@@ -63,6 +63,11 @@ def listen() -> None:
     link.send("listening")
 
 
+def was_agreed() -> bool:
+    """Return whether `should_stop` has returned True. The answer is the same on all ranks."""
+    return _flag.agreed
+
+
 def should_stop() -> bool:
     """Ask whether to save a checkpoint and exit. Every rank calls it once a step.
 

@@ -4,6 +4,7 @@ Where torch has a public way to the same result, it is the fallback. tests/train
 upgrade takes any of the private names away, so that nobody runs on a slower fallback without knowing.
 """
 
+import functools
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -30,6 +31,9 @@ _foreach_mul = _find("torch:_foreach_mul_")
 _tree_map_only = _find("torch.utils._pytree:tree_map_only")
 _queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
 _get_default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
+_shut_down_group = _find("torch.distributed:ProcessGroup.shutdown")
+
+_before_shutdown: dict[Any, Callable[[], None]] = {}
 
 
 def norms(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -69,6 +73,24 @@ def after_backward(callback: Callable[[], None]) -> None:
 def default_store() -> Any:
     """Return the key-value store of the default process group, or None if torch does not give it."""
     return None if _get_default_store is None else _get_default_store()
+
+
+def before_shutdown(group: Any, callback: Callable[[], None]) -> None:
+    """Have `destroy_process_group` call `callback` while `group` still works. torch has no hook for that."""
+    if _shut_down_group is not None:
+        _wrap_shutdown()
+        _before_shutdown[group] = callback
+
+
+@functools.cache
+def _wrap_shutdown() -> None:
+    def shutdown(group: Any) -> None:
+        callback = _before_shutdown.pop(group, None)
+        if callback is not None:
+            callback()
+        _shut_down_group(group)
+
+    torch.distributed.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign, assignment]
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:

@@ -46,7 +46,8 @@ def test_a_killed_run_resumes_with_the_same_dropout(launch, strategy):
     settings += ("train.precision=fp32",)
     run = launch("train", *settings, "+model.fault=SIGKILL", "+model.rank=0", "+model.call=5", "run.max_restarts=1")
     assert losses(run) == pytest.approx(losses(launch("train", *settings)), abs=1e-5)
-    assert "Resumed from the checkpoint of step 4." in run.log(0, attempt=2)
+    # The kill may come while step 4 is still being written.
+    assert any(f"Resumed from the checkpoint of step {step}." in run.log(0, attempt=2) for step in (2, 4))
 
 
 @pytest.mark.parametrize(("strategy", "direction"), [("ddp", "forward"), ("ddp", "backward"), ("fsdp", "backward")])

@@ -22,7 +22,8 @@ def test_fsdp_on_two_nodes_resumes_from_a_run_directory_that_neither_can_see(log
     run = in_the_users_folder(login).run("train", *cluster, *SMALL, *settings, run_dir=testbed.local / "run")
     run.dir = testbed.disk("login") / "run"
     assert run.status == 0, run
-    assert "Resumed from the checkpoint of step 4." in run.log(0, attempt=2)
+    # The kill may come while step 4 is still being written.
+    assert any(f"Resumed from the checkpoint of step {step}." in run.log(0, attempt=2) for step in (2, 4))
     assert [line["step"] for line in run.metrics] == [1, 2, 3, 4, 5, 6]
     plugins.Net().load_state_dict(torch.load(run.dir / "checkpoints" / "final.pt"))
 

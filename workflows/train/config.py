@@ -30,6 +30,7 @@ class Train:
     checkpoint_every: int | None
     keep_checkpoints: int
     collective_timeout_s: float | None = None
+    background_checkpoints: bool = True
 
     def __post_init__(self) -> None:
         require_at_least(1, "train", steps=self.steps, batch_size=self.batch_size, accumulate=self.accumulate)

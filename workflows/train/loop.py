@@ -94,7 +94,13 @@ def _fit(trainer: "Trainer") -> dict[str, float]:
     """Resume, train until the last step or a stop, and save. Return the step reached and the latest metrics."""
     train = trainer.settings.train
     ranks.say(_describe(trainer))
-    checkpoints = training.Checkpoints(trainer.model, trainer.optimizer, keep=train.keep_checkpoints, trainer=trainer)
+    checkpoints = training.Checkpoints(
+        trainer.model,
+        trainer.optimizer,
+        keep=train.keep_checkpoints,
+        background=train.background_checkpoints,
+        trainer=trainer,
+    )
     if checkpoints.exist():
         trainer.rehearse()
     step = saved_step = checkpoints.resume()
@@ -116,6 +122,7 @@ def _fit(trainer: "Trainer") -> dict[str, float]:
 
     if step > saved_step:
         checkpoints.save(step)
+    checkpoints.wait()
     if step < train.steps:
         ranks.say(f"Told to stop. The next attempt goes on after step {step}.")
     else:
