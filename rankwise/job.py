@@ -2,19 +2,26 @@
 
 import dataclasses
 import os
+import re
 import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from rankwise import schema
+from rankwise import schema, script_arguments
 from rankwise.errors import Refused, nearest
 from rankwise.results.files import FORMAT, read_json, write_json
 from rankwise.results.layout import RunDir
-from rankwise.secrets import Secrets, reveal
+from rankwise.secrets import Secrets, map_text, reveal
 from rankwise.staging.plan import Plan
 
 OUR_PYTHON = "python"
 """As a job's executable: the Python that runs rankwise on the node."""
+
+_RANK_VARIABLE = re.compile(
+    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)"
+    r"|TORCHELASTIC_(RESTART_COUNT|MAX_RESTARTS|RUN_ID|USE_AGENT_STORE)"
+)
+_OWN_VARIABLE = re.compile(r"RANKWISE_(RUN_DIR|NODE_DIR|HOST|ATTEMPT|RANK|WORLD_SIZE|WARNING_SIGNAL|HUB)")
 
 
 @dataclass
@@ -32,7 +39,11 @@ class Run:
     max_code_mb: float = 100
     """The largest snapshot of the user's code. 0 takes none."""
     warning_signal: str | None = "USR2"
+    arg_style: script_arguments.Style = "space"
+    """How the `args` section is appended to the command."""
     env: dict[str, str] = field(default_factory=dict)
+    rank_variables: bool = True
+    """Whether ranks are given torchrun's variables, such as RANK."""
     outputs: list[str] = field(default_factory=list)
     """Globs for files to collect from the nodes' own disks."""
     trackers: list[Literal["tensorboard", "wandb"]] = field(default_factory=list)
@@ -127,6 +138,30 @@ class Job:
     """What the launcher needs to plan this job again with other settings."""
     paths: list[str] = field(default_factory=list)
     """The paths in the config and the command that existed at submission."""
+
+    def ignores_variable(self, name: str) -> bool:
+        """Return whether ranks get rankwise's value of a variable, even if `run.env` gives another.
+
+        Several ranks could not meet with one value of RANK. A lone process may be told anything.
+        """
+        if _RANK_VARIABLE.fullmatch(name):
+            return self.run.rank_variables and self.world_size > 1
+        return bool(_OWN_VARIABLE.fullmatch(name))
+
+    def with_run_dir(self, path: str) -> "Job":
+        """Return the job with `path` wherever the user wrote `${run.dir}` in `args` or `run.env`."""
+
+        def fill(text: str) -> str:
+            return text.replace(script_arguments.RUN_DIR_MARKER, path)
+
+        command = self.command
+        if self.workflow.get("takes_command"):
+            args = schema.untag_keys(self.config.get("args") or {})
+            words = script_arguments.as_words(map_text(args, fill), self.run.arg_style)
+            if words != script_arguments.as_words(args, self.run.arg_style):
+                command = [*command[: -len(words)], *words]
+        run = dataclasses.replace(self.run, env=map_text(self.run.env, fill))
+        return dataclasses.replace(self, command=command, run=run)
 
     def secrets(self, hub_key: str = "") -> Secrets:
         return Secrets({**os.environ, "HUB_KEY": hub_key}, {"config": self.config, "command": self.command})

@@ -9,7 +9,6 @@ import re
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 from rankwise.config import executables
 from rankwise.errors import Refused, exists, nearest
@@ -61,22 +60,6 @@ def is_python_file(file: Path) -> bool:
     line = executables.first_line(file).removeprefix(codecs.BOM_UTF8)
     names_another_interpreter = line.startswith(b"#!") and b"python" not in line
     return not (b"\0" in line or file.suffix == ".sh" or names_another_interpreter)
-
-
-def with_args(command: list[str], args: dict[str, Any]) -> list[str]:
-    """Return the command with `--NAME VALUE` appended for each `+args.NAME=VALUE`."""
-    if not command or not command[0]:
-        raise Refused("There is nothing to run. End the line with -- SCRIPT, or with -- -m MODULE.")
-    for name, value in args.items():
-        command = [*command, f"--{name}", *_as_words(value)]
-    return command
-
-
-def _as_words(value: Any) -> list[str]:
-    if value is None:
-        return []
-    values = value if isinstance(value, list) else [value]
-    return [str(item).lower() if isinstance(item, bool) else str(item) for item in values]
 
 
 def find_module(name: str, search: list[str]) -> Path | None:

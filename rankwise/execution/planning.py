@@ -1,6 +1,7 @@
 """Turns a command line's overrides into a config, and a resolved config into a job, or refuses them."""
 
 import dataclasses
+import functools
 import logging
 import os
 import pkgutil
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rankwise import schema
+from rankwise import schema, script_arguments
 from rankwise.config import hosts, program
 from rankwise.config.cluster import Cluster
 from rankwise.config.command import Program, examine
@@ -155,7 +156,10 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
         signatures.table()  # A bad file is refused now, and not when it is needed.
     command = workflow.command
     if workflow.takes_command:
-        command = program.with_args(command, schema.load(dict[str, Any], config.get("args") or {}, "args"))
+        if not command or not command[0]:
+            raise Refused("There is nothing to run. End the line with -- SCRIPT, or with -- -m MODULE.")
+        args = schema.load(dict[str, Any], config.get("args") or {}, "args")
+        command = [*command, *script_arguments.as_words(args, run.arg_style)]
     if (command or invocation.source) and not invocation.frozen:
         found = invocation.examined(cluster)
         workflow = dataclasses.replace(workflow, executable=found.executable, is_python=found.is_python)
@@ -175,7 +179,7 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
             require_sources(staging)
     if workflow.validate:
         pkgutil.resolve_name(workflow.validate)(config, world_size)
-    return Job(
+    job = Job(
         name=workflow.name,
         id=os.urandom(6).hex(),
         cwd=invocation.cwd,
@@ -193,6 +197,17 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
         workflow={**vars(workflow), "config_dirs": invocation.config_dirs},
         paths=sorted(filter(os.path.exists, named_paths(config, workflow.command, cwd))),
     )
+    for name in filter(job.ignores_variable, run.env):
+        _warn_of_ignored_variable(name)
+    return job
+
+
+@functools.cache  # Every trial of a sweep is checked.
+def _warn_of_ignored_variable(name: str) -> None:
+    advice = ""
+    if not name.startswith("RANKWISE_"):
+        advice = " It applies to a job of one rank, or with run.rank_variables=false."
+    logger.warning("run.env.%s is ignored, as rankwise sets that variable for each rank.%s", name, advice)
 
 
 def _has_slots(cluster: Cluster) -> bool:

@@ -101,7 +101,7 @@ class Supervisor:
 
     def _start(self, assignment: Assignment) -> RankWatcher:
         """Start the rank, and return what will watch it."""
-        job = self._job
+        job = self._job.with_run_dir(str(self._folders.run.path))
         variables = for_rank(job, assignment, self._folders, self._ticket, self._hub.orders.start or {})
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
         environment = {**inherited, **variables}

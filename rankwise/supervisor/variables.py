@@ -19,13 +19,15 @@ def for_rank(
         "OMP_NUM_THREADS": str(min(cores, job.threads_per_rank or cores)),
         "TORCH_FR_BUFFER_SIZE": "2000",
     }
+    asked_for = {**job.debug.env, **job.run.env}
     return {
         **{name: value for name, value in defaults.items() if name not in os.environ},
         **integration_settings.variables(job, os.environ),
-        **job.debug.env,
-        **job.run.env,
-        **assignment.variables,
+        **(assignment.variables if job.run.rank_variables else {}),
+        **{name: value for name, value in asked_for.items() if not job.ignores_variable(name)},
         **staged,
+        "RANKWISE_RANK": assignment.variables["RANK"],
+        "RANKWISE_WORLD_SIZE": assignment.variables["WORLD_SIZE"],
         "RANKWISE_RUN_DIR": str(folders.run.path),
         "RANKWISE_RUN_DIR_SHARED": str(int(folders.shared)),
         "RANKWISE_HOST": folders.host,

@@ -27,7 +27,7 @@ def call(function: Callable[[Any], Any], config: dict[str, Any]) -> None:
     OmegaConf.set_struct(settings, True)
     # The function may change the environment, so read it first.
     run = link.run_dir()
-    files = link.rank_dir() if os.environ["RANK"] == "0" else None
+    files = link.rank_dir() if link.supervised_rank() == 0 else None
     result = function(settings)
     if result is None or run is None or files is None:
         return

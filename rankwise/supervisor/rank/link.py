@@ -36,13 +36,18 @@ def run_dir() -> RunDir | None:
     return RunDir(path) if path else None
 
 
+def supervised_rank() -> int:
+    """Return the rank that this process is, or descends from. RANK itself may be hidden or changed by the user."""
+    return int(os.environ.get("RANKWISE_RANK") or os.environ.get("RANK", 0))
+
+
 def rank_dir() -> RankDir | None:
     """Return the folder of this rank's evidence in this attempt."""
     run = run_dir()
     if run is None:
         return None
     attempt = run.attempt(int(os.environ["RANKWISE_ATTEMPT"]))
-    return attempt.rank(int(os.environ["RANK"]))
+    return attempt.rank(supervised_rank())
 
 
 def remote_files() -> "RemoteFiles | None":
@@ -75,7 +80,7 @@ def _post(tag: str, index: int | None, value: Any, size: int = 1) -> list[Any]:
 
 def all_gather(name: str, value: Any) -> list[Any]:
     """Return every rank's value, without a process group. Each name serves once."""
-    return _post(f"gather {name}", int(os.environ["RANK"]), value, int(os.environ["WORLD_SIZE"]))
+    return _post(f"gather {name}", supervised_rank(), value, int(os.environ["RANKWISE_WORLD_SIZE"]))
 
 
 def claim(name: str) -> bool:

@@ -88,7 +88,7 @@ def read_result(evidence: RankDir) -> Any:
 def call(_config: Any) -> Any:
     """Make the stored call in this rank. Return its value if that is a few numbers, which run.json then shows."""
     function, args, kwargs = _load_call()
-    evidence = link.rank_dir() if os.environ["RANK"] == "0" else None
+    evidence = link.rank_dir() if link.supervised_rank() == 0 else None
     value = function(*args, **kwargs)
     if evidence:
         _write_result(evidence, value)
