@@ -23,6 +23,7 @@ from rankwise.execution.interfaces import AttachedTask, Request
 from rankwise.log import log_to_stderr
 
 if TYPE_CHECKING:
+    from rankwise.config.compose import ResultsPath
     from rankwise.execution.planning import Invocation
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
     from rankwise.config import program
     from rankwise.config.compose import Composer
     from rankwise.execution import planning
-    from rankwise.execution.claim import path_for
+    from rankwise.execution.claim import path_chooser
 
     workflow = dataclasses.replace(workflow, config_name=arguments.config_name)
     if workflow.takes_command:
@@ -91,7 +92,7 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
 
         return functools.partial(running.launch, invocation, sweep_planning.plan(invocation, composer, choices))
 
-    run_path = functools.cache(functools.partial(path_for, workflow.name, tag=task.tag if task else None))
+    run_path = path_chooser(workflow.name, task.tag if task else None)
     config = composer.compose([values[0] for values in choices], run_path)
     if arguments.show_config:
         if not is_follower:
@@ -122,7 +123,7 @@ def _task_unless_submitter(task: AttachedTask | None, config: dict[str, Any]) ->
 def _plan_run(
     invocation: Invocation,
     config: dict[str, Any],
-    run_path: Callable[[str | None], os.PathLike[str]],
+    run_path: ResultsPath,
     task: AttachedTask | None,
 ) -> Launch | None:
     from rankwise import schema
@@ -131,7 +132,7 @@ def _plan_run(
     from rankwise.results.layout import RunDir
 
     settings = schema.load(Run, config.get("run"), "run")
-    run = RunDir(os.fspath(run_path(settings.dir)))
+    run = RunDir(run_path(settings.dir, settings.name))
     if task and task.rank > 0:
         if settings.dry:
             return None

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from rankwise.config import arguments, program
-from rankwise.config.compose import Composer
+from rankwise.config.compose import Composer, ResultsPath
 from rankwise.config.overrides import MOST_TRIALS
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused, refusing_bad_paths
 from rankwise.execution import calls, submit
-from rankwise.execution.claim import path_for
+from rankwise.execution.claim import path_chooser
 from rankwise.execution.handle import RunHandle, cancel_all, watched
 from rankwise.execution.interfaces import Request, Submission
 from rankwise.execution.planning import Invocation, launcher_of, make_job, read_overrides
@@ -84,7 +84,7 @@ class Executor(futures.Executor):
             run_path = self._path_chooser(invocation.workflow.name)
             job = make_job(invocation, self._composer.compose(self._chosen, run_path))
             launcher_of(job).check(job)
-            request = Request(job, RunDir(run_path(job.run.dir)))
+            request = Request(job, RunDir(run_path(job.run.dir, job.run.name)))
 
             def add_files(request: Request) -> None:
                 invocation.freeze_code(request)
@@ -183,10 +183,10 @@ class Executor(futures.Executor):
         words = program.python_command([str(word) for word in command])
         return self._invocation(dataclasses.replace(_COMMAND, command=words))
 
-    def _path_chooser(self, name: str) -> Callable[[str | None], Path]:
+    def _path_chooser(self, default_name: str) -> ResultsPath:
         """Return what gives the next submission's directory. With run.dir=out they are out, out-2, out-3 and so on."""
-        default, suffix = path_for(name, None), f"-{self._submissions + 1}" if self._submissions else ""
-        return lambda wanted: Path(f"{path_for(name, wanted)}{suffix}") if wanted else default
+        choose, suffix = path_chooser(default_name), f"-{self._submissions + 1}" if self._submissions else ""
+        return lambda wanted, name: Path(f"{choose(wanted, name)}{suffix}") if wanted else choose(None, name)
 
     def _submit_sweep(self, function: Callable[..., Any], argument_sets: list[tuple[Any, ...]]) -> list[RunHandle]:
         invocation = self._invocation_of_function(function)
@@ -196,7 +196,7 @@ class Executor(futures.Executor):
             job = make_job(invocation, self._composer.compose(self._chosen, sweep_path, trial=number))
             trials.append((Trial(str(number), [], {"call": str(number)}), job))
         launcher_of(job).check(job)
-        planned = PlannedSweep.of(sweep_path(job.run.dir), trials)
+        planned = PlannedSweep.of(sweep_path(job.run.dir, job.run.name), trials)
 
         def add_call(request: Request) -> None:
             call = calls.pickled(function, argument_sets[int(request.run.path.name)], {})

@@ -14,6 +14,14 @@ from rankwise.results.layout import RunDir
 from rankwise.secrets import Secrets, map_text, reveal
 from rankwise.staging.plan import Plan
 
+LONGEST_NAME_BYTES = 200
+
+
+def _is_good_name(name: str) -> bool:
+    is_plain = name.isprintable() and "/" not in name and not name.startswith(("-", "."))
+    return is_plain and bool(name.strip()) and len(name.encode()) <= LONGEST_NAME_BYTES
+
+
 OUR_PYTHON = "python"
 """As a job's executable: the Python that runs rankwise on the node."""
 
@@ -29,6 +37,8 @@ class Run:
     """The `run.*` keys."""
 
     dir: str | None = None
+    name: str | None = None
+    """By default, the workflow's."""
     wait: bool = True
     dry: bool = False
     max_restarts: int = 0
@@ -52,6 +62,11 @@ class Run:
     """Modules that a standby process imports, ahead of the next attempt or packed trial."""
 
     def __post_init__(self) -> None:
+        if self.name is not None and not _is_good_name(self.name):
+            raise Refused(
+                f"run.name cannot be {self.name!r}, as a folder is named after it. "
+                f"Give up to {LONGEST_NAME_BYTES} bytes of text, with no / in it, and no - or . at its start."
+            )
         for module in self.preload:
             if not all(part.isidentifier() for part in module.split(".")):
                 raise Refused(f"run.preload takes names of modules, as in [torch,torch.nn], and {module!r} is not one.")

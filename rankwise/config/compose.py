@@ -24,6 +24,9 @@ from rankwise.errors import Refused, nearest
 from rankwise.job import Debug, Run, Watch
 from rankwise.staging.plan import Settings
 
+ResultsPath = Callable[[str | None, str | None], Path]
+"""Gives the directory of a run, a sweep or a pipeline, for values of `run.dir` and `run.name`."""
+
 _using_hydra = threading.Lock()
 """Hydra keeps its registries in globals."""
 
@@ -78,15 +81,17 @@ class Composer:
     def compose(
         self,
         chosen: Sequence[Override],
-        results_path: Callable[[str | None], Path] | None = None,
+        results_path: ResultsPath | None = None,
         trial: int | None = None,
+        before_resolving: Callable[[dict[str, Any]], None] | None = None,
     ) -> dict[str, Any]:
         """Return the resolved config.
 
         Args:
             chosen: One override for each word of the command line.
-            results_path: Gives the run's or sweep's directory for a value of `run.dir`. `${hydra:...}` refers to it.
+            results_path: Gives the directory that `${hydra:...}` refers to.
             trial: The trial's number, in a sweep.
+            before_resolving: May change the config, while that still has its `${...}`.
 
         Raises:
             Refused: An override or a file is wrong, or a value is missing.
@@ -100,9 +105,11 @@ class Composer:
         config = copy.deepcopy(merged.config)
         values = [_as_declared(override, merged.typed) for override in chosen if not self.is_group(override)]
         overrides.apply_all(config, values, self.groups)
+        if before_resolving:
+            before_resolving(config)
 
-        def hydra_settings(run_dir: str | None) -> dict[str, Any]:
-            results = results_path(run_dir) if results_path else Path(run_dir or ".").absolute()
+        def hydra_settings(run_dir: str | None, run_name: str | None) -> dict[str, Any]:
+            results = results_path(run_dir, run_name) if results_path else Path(run_dir or ".").absolute()
             output_dir = str(results if trial is None else results / str(trial))
             job = {"name": self._job_name, "config_name": self._name, "num": trial or 0, "id": str(trial or 0)}
             return {

@@ -20,8 +20,8 @@ _HYDRA_RESOLVER = re.compile(r"(?<!\\)((?:\\\\)*\$\{\s*hydra)\s*:\s*")
 _RUN_DIR = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*run\.dir\s*\}")
 """`${run.dir}`, unless it is escaped."""
 
-HydraSettings = Callable[[str | None], dict[str, Any]]
-"""Gives what `${hydra:KEY}` can refer to, for a value of `run.dir`."""
+HydraSettings = Callable[[str | None, str | None], dict[str, Any]]
+"""Gives what `${hydra:KEY}` can refer to, for values of `run.dir` and `run.name`."""
 
 
 def resolve(config: dict[str, Any], hydra_settings: HydraSettings | None = None) -> dict[str, Any]:
@@ -46,17 +46,18 @@ def resolve(config: dict[str, Any], hydra_settings: HydraSettings | None = None)
 
 def defer_run_dir(config: dict[str, Any]) -> dict[str, Any]:
     """Return `config` with a marker for each `${run.dir}` in `args` and `run.env`, which the nodes will replace."""
-
-    def mark(text: str) -> str:
-        return _RUN_DIR.sub(lambda found: found[1].replace("\\\\", "\\") + RUN_DIR_MARKER, text)
-
     config = dict(config)
     if config.get("args"):
-        config["args"] = map_text(config["args"], mark)
+        config["args"] = map_text(config["args"], mark_run_dir)
     run = config.get("run")
     if isinstance(run, dict) and run.get("env"):
-        config["run"] = {**run, "env": map_text(run["env"], mark)}
+        config["run"] = {**run, "env": map_text(run["env"], mark_run_dir)}
     return config
+
+
+def mark_run_dir(text: str) -> str:
+    """Return `text` with the marker in place of each `${run.dir}`."""
+    return _RUN_DIR.sub(lambda found: found[1].replace("\\\\", "\\") + RUN_DIR_MARKER, text)
 
 
 def _resolve(node: Any) -> Any:
@@ -69,11 +70,13 @@ def _resolve_with_hydra(config: dict[str, Any], hydra_settings: HydraSettings) -
     Hydra's resolver reads a global, which only its own launcher sets. So its keys become a section for a moment.
     """
     node = OmegaConf.create(map_text(config, lambda text: _HYDRA_RESOLVER.sub(r"\1.", text)))
-    node.hydra = map_text(hydra_settings(None), literal)
-    run_dir = OmegaConf.select(node, "run.dir")
-    if run_dir is not None:
-        node.run.dir = literal(str(run_dir))
-        node.hydra = map_text(hydra_settings(str(run_dir)), literal)
+    node.hydra = map_text(hydra_settings(None, None), literal)
+    naming: dict[str, str | None] = {"dir": None, "name": None}
+    for key in naming:
+        value = OmegaConf.select(node, f"run.{key}")
+        if value is not None:  # It is resolved once, as it may hold the time.
+            naming[key], node.run[key] = str(value), literal(str(value))
+    node.hydra = map_text(hydra_settings(naming["dir"], naming["name"]), literal)
     resolved: dict[str, Any] = _resolve(node)
     del resolved["hydra"]
     return resolved

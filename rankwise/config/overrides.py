@@ -22,7 +22,9 @@ _FLAT_LIST = re.compile(r"\[((?:[^\[\]'\"]|\[[0-9,-]+\])+)\]")
 _STRUCTURED = ("'", '"', "[", "{")
 _SWEEP_FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle)\(")
 _COMMA = re.compile(r",(?![^\[]*\])")
-_VERBATIM = re.compile(r"args\..*|\w+\.env\..*|cluster\.(partition|account|sbatch\..*)|.*\.(\w*dir|source|link)")
+_VERBATIM = re.compile(
+    r"args\..*|\w+\.env\..*|run\.name|cluster\.(partition|account|sbatch\..*)|.*\.(\w*dir|source|link)"
+)
 """Keys whose values are text, even if they look like numbers: a folder called 007 is not 7."""
 _OPEN = ("args", "datasets", "run.env", "debug.env", "cluster.sbatch")
 """Mappings whose keys are the user's to choose, and so need no +."""
@@ -109,6 +111,8 @@ def _override(prefix: str, key: str, value: Any, text: str) -> Override:
     if _VERBATIM.fullmatch(key) and isinstance(value, int | float) and str(value) != text:
         is_switch = isinstance(value, bool) and key.startswith("cluster.")
         value = value if is_switch else text
+    if key == "run.after" and (listed := _FLAT_LIST.fullmatch(text)):  # The job id 12_3 is not the number 123.
+        value = [item.strip() for item in _COMMA.split(listed[1])]
     if key == "cluster.setup":
         value = map_text(value, literal)
     return Override(prefix, key, value, text)

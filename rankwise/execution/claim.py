@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +33,11 @@ def path_for(name: str, wanted: str | None, tag: str | None = None) -> Path:
     tag = tag or f"{time.strftime('%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     path = wanted or os.path.join(RESULTS, f"{name}-{tag}")
     return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def path_chooser(default_name: str, tag: str | None = None) -> Callable[[str | None, str | None], Path]:
+    """Return what gives a new run's path for its `run.dir` and `run.name`, and the same path each time it is asked."""
+    return functools.cache(lambda wanted, name: path_for(name or default_name, wanted, tag))
 
 
 class ClaimedDirectory:

@@ -180,7 +180,7 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     if workflow.validate:
         pkgutil.resolve_name(workflow.validate)(config, world_size)
     job = Job(
-        name=workflow.name,
+        name=run.name or workflow.name,
         id=os.urandom(6).hex(),
         cwd=invocation.cwd,
         command=command,

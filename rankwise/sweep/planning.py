@@ -1,12 +1,10 @@
 """Makes a sweep. Every trial is composed, checked and frozen before any is started."""
 
-import functools
 import itertools
 import math
 import os
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +13,7 @@ from rankwise.config.compose import Composer
 from rankwise.config.overrides import MOST_TRIALS, Override
 from rankwise.config.sweep import Sweep
 from rankwise.errors import Refused
-from rankwise.execution.claim import ClaimedDirectory, path_for
+from rankwise.execution.claim import ClaimedDirectory, path_chooser
 from rankwise.execution.interfaces import Request, Submission
 from rankwise.execution.planning import Invocation, launcher_of, make_job
 from rankwise.execution.store import RunStore
@@ -25,7 +23,7 @@ from rankwise.results.files import write_json
 from rankwise.results.layout import SweepDir
 from rankwise.results.sweep import SweepRecord, Trial
 
-_SAME_FOR_ALL = ("run.dir", "run.wait", "run.dry", "sweep.")
+_SAME_FOR_ALL = ("run.dir", "run.name", "run.after", "run.wait", "run.dry", "sweep.")
 
 
 @dataclass
@@ -118,9 +116,7 @@ def plan(invocation: Invocation, composer: Composer, choices: list[list[Override
     count = math.prod(map(len, choices))
     if count > MOST_TRIALS:
         raise Refused(f"That makes {count} trials, and a sweep has at most {MOST_TRIALS}.")
-    sweep_path: Callable[[str | None], Path] = functools.cache(
-        functools.partial(path_for, f"{invocation.workflow.name}-sweep")
-    )
+    sweep_path = path_chooser(f"{invocation.workflow.name}-sweep")
     planned = []
     for number, chosen in enumerate(itertools.product(*choices)):
         settings = {override.key: override.text for override in chosen if override.key in swept}
@@ -134,7 +130,8 @@ def plan(invocation: Invocation, composer: Composer, choices: list[list[Override
         words = [str(override) for override in chosen if override.key != "run.dir"]
         words, settings = job.secrets().conceal([words, settings])
         planned.append((Trial(str(number), words, settings), job))
-    return PlannedSweep.of(sweep_path(planned[0][1].run.dir), planned)
+    first = planned[0][1].run
+    return PlannedSweep.of(sweep_path(first.dir, first.name), planned)
 
 
 def _require_same_secrets(jobs: list[Job]) -> None:

@@ -77,7 +77,7 @@ def rerun(
 def _use_stand_in(job: Job, config: dict[str, Any], old: RunDir) -> None:
     recorded = (read_json(attempt.rank(0).data_shapes) for attempt in old.attempts())
     shapes = next(filter(None, recorded), None)
-    if job.name != "train" or shapes is None:
+    if job.workflow["name"] != "train" or shapes is None:
         raise Refused("--stand-in needs a run of workflows.train that got as far as loading its data.")
     config["data"] = {"_target_": "workflows.train.stand_in.StandIn", **shapes}
     config["datasets"] = {}
@@ -99,7 +99,7 @@ def _report_missing_paths(job: Job, config: dict[str, Any], old: RunDir) -> None
         logger.warning("%s", listing)
         return
     advice = "Create them, or point the job elsewhere with KEY=VALUE"
-    if job.name == "train":
+    if job.workflow["name"] == "train":
         advice += ", or add --stand-in to train on made-up data of the same shapes"
     raise Refused(f"{listing}\n{advice}.")
 
