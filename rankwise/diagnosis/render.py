@@ -3,10 +3,12 @@
 import re
 
 from rankwise.formatting import duration, name_hosts, name_ranks
+from rankwise.results.time_account import MEANINGS, TimeAccount
 from rankwise.results.verdict import Verdict
 
 MOST_LINES = 25
 _MOST_NOTES = 6
+_SHORTEST_PART_S = 0.05
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x1f\x7f-\x9f]")
 
 
@@ -32,9 +34,29 @@ def headline(verdict: Verdict) -> str:
     if verdict.kind == "none" and not verdict.conclusive:
         return "INCONCLUSIVE  no failure found"
     if verdict.kind == "none":
+        elapsed = duration(verdict.time.total_s) if verdict.time else elapsed
         return f"SUCCEEDED  in {elapsed}" if elapsed else "SUCCEEDED"
     title = "CANCELLED" if verdict.kind == "cancelled" else f"FAILED  {verdict.kind}{culprits(verdict)}"
     return f"{title}, {elapsed} in" if elapsed else title
+
+
+def time_line(account: TimeAccount) -> str:
+    """Return a whole run's time in one line: the total, the useful share, and each part that took any."""
+    total = f"{short_duration(account.total_s)} in all"
+    share = f"{account.useful_share:.0%} useful"
+    if account.seconds.get("unknown", 0) >= _SHORTEST_PART_S:
+        share = f"at least {share}"
+    elif account.estimated:
+        share = f"about {share}"
+    taken = [part for part in MEANINGS if account.seconds.get(part, 0) >= _SHORTEST_PART_S]
+    parts = ", ".join(f"{account.name_of(part)} {short_duration(account.seconds[part])}" for part in taken)
+    opening = f"{total}, {share}" if "training" in taken else total
+    return f"{opening}: {parts}" if parts else opening
+
+
+def short_duration(seconds: float) -> str:
+    """Return a time as `duration` does, but with tenths below ten seconds."""
+    return f"{seconds:.1f} s" if seconds < 10 else duration(seconds)
 
 
 def render(verdict: Verdict, report: str | None = None, title: str | None = None) -> str:
@@ -50,6 +72,8 @@ def render(verdict: Verdict, report: str | None = None, title: str | None = None
         ending.append(f"  Next: {verdict.next_step}")
     if report:
         ending.append(f"  Everything: {report}")
+    if verdict.time:
+        ending.append(f"  Time: {time_line(verdict.time)}")
     beginning = [title or headline(verdict), f"  {verdict.summary}"]
     evidence = [f"    {line}" for line in verdict.evidence if line not in verdict.summary]
     room = MOST_LINES - len(beginning) - len(ending)

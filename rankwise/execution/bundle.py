@@ -73,7 +73,8 @@ def _records(run: RunDir) -> list[Path]:
         for number in attempt.rank_numbers():
             rank = attempt.rank(number)
             paths += [rank.output, rank.output_times, rank.exit, rank.errors, rank.fault, rank.crash, rank.stacks]
-            paths += [rank.earlier_stacks, rank.memory, rank.metrics, rank.timing, rank.data_shapes, rank.result]
+            paths += [rank.earlier_stacks, rank.memory, rank.metrics, rank.steps, rank.timing]
+            paths += [rank.data_shapes, rank.result]
     return paths
 
 

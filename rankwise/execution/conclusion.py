@@ -43,10 +43,12 @@ def publish_metrics(run: RunDir) -> None:
 
 
 def write_results(run: RunDir, verdict: Verdict) -> None:
-    """Write the run's verdict and report, and remove what only a live run needs."""
+    """Write the run's verdict, with its time added, and the report. Remove what only a live run needs."""
     from rankwise.code import restore
+    from rankwise.diagnosis.accounting import add_time
     from rankwise.report.page import write_report
 
+    add_time(verdict, run)
     restore.remove_links(run.unpacked_code)
     try:
         run.ticket.unlink(missing_ok=True)
@@ -62,6 +64,7 @@ def write_results(run: RunDir, verdict: Verdict) -> None:
 
 def load_ahead() -> None:
     """Import the judge and compile the report, so that the verdict need not wait for that later."""
+    import rankwise.diagnosis.accounting
     import rankwise.diagnosis.runs  # noqa: F401
     from rankwise.report.page import template
 

@@ -201,6 +201,7 @@ class RunStore:
                 return False
             self._save_job(job)
             self.run.cancel_request.unlink(missing_ok=True)
+            first_attempt = self.run.next_attempt().number
             self._write(
                 expected,
                 state="pending",
@@ -208,7 +209,8 @@ class RunStore:
                 owner=owners.this_process(),
                 launcher=launcher,
                 world_size=job.world_size,
-                first_attempt=self.run.next_attempt().number,
+                first_attempt=first_attempt,
+                resumed=expected.resumed | {str(first_attempt): time.time()},
                 requeues=0,
                 cancelled=False,
                 job_id=None,

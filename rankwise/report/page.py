@@ -19,6 +19,7 @@ from rankwise.report import charts
 from rankwise.results.files import read_json, read_lines, read_record, read_tail, write_atomically
 from rankwise.results.layout import RunDir
 from rankwise.results.records import RunRecord
+from rankwise.results.time_account import MEANINGS
 from rankwise.results.timing import Timing
 from rankwise.results.verdict import Verdict
 
@@ -46,8 +47,10 @@ _environment = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_environment.filters.update(size=lambda count: amount(count) if isinstance(count, int) else "")
-_environment.globals.update(plot=charts, headline=render.headline)
+_environment.filters.update(
+    size=lambda count: amount(count) if isinstance(count, int) else "", duration=render.short_duration
+)
+_environment.globals.update(plot=charts, headline=render.headline, time_line=render.time_line, time_parts=MEANINGS)
 template = _environment.get_template
 
 

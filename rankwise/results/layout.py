@@ -53,6 +53,10 @@ class RankDir:
         return self.path / "metrics.jsonl"
 
     @property
+    def steps(self) -> Path:
+        return self.path / "steps.jsonl"
+
+    @property
     def timing(self) -> Path:
         return self.path / "timing.json"
 

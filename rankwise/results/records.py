@@ -36,6 +36,8 @@ class RunRecord:
     """The token of the one submission that may run it."""
     first_attempt: int = 1
     """The attempt from which restarts are counted: `rankwise resume` begins a new count."""
+    resumed: dict[str, float] = field(default_factory=dict)
+    """When each `rankwise resume` submitted it, by the number of the attempt that followed."""
     requeues: int = 0
     """The scheduler's count when the last attempt began. If it has grown since, that attempt is over."""
     cancelled: bool = False

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from rankwise.results.files import FORMAT
+from rankwise.results.time_account import TimeAccount
 
 Kind = Literal[
     "none",
@@ -39,3 +40,6 @@ class Verdict:
     conclusive: bool = True
     """False if the kind is `none` only because a log shows neither a failure nor the job's end."""
     elapsed_s: float | None = None
+    """How long the attempt took."""
+    time: TimeAccount | None = None
+    """Where the whole run's time went. Only the verdict on a run that has ended has it."""

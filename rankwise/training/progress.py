@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rankwise.supervisor.rank import link
-from rankwise.training import ranks, timing, trackers
+from rankwise.training import ranks, step_times, timing, trackers
 from rankwise.training.bookkeeping import never_raises, report_once
 
 _MOST_WAITING_LINES = 10_000
@@ -34,6 +34,7 @@ def step(number: int, /, **metrics: Any) -> None:
     link.step = int(number)
     link.threads_at_step = threading.enumerate()
     timing.end_step()
+    step_times.note(link.step)
     if metrics:
         log(number, **metrics)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.diagnosis import sweeps
+from rankwise.diagnosis.accounting import add_time
 from rankwise.diagnosis.advice import next_step
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.judge import judge_stall
@@ -40,7 +41,7 @@ def show(sources: list[str], as_json: bool) -> None:
     """Print the verdict on a run, a sweep, a bundle or logs. Without `sources`: standard input, or the latest run."""
     found = _diagnose(sources or ["-" if _is_piped() else "latest"])
     if as_json:
-        print(json.dumps(vars(found.verdict), indent=1))
+        print(json.dumps(dataclasses.asdict(found.verdict), indent=1))
     else:
         report = shown(found.report) if found.report and found.report.exists() else None
         print(render(found.verdict, report, found.title))
@@ -109,7 +110,9 @@ def _of_run(run: RunDir) -> _Diagnosis:
     record, attempts = RunStore(run).read(), run.attempts()
     if record.finished:
         stored = None if attempts else read_record(run.verdict, Verdict)  # The user may have deleted the evidence.
-        return _Diagnosis(stored or judge_run(run), report=run.report)
+        verdict = stored or judge_run(run)
+        add_time(verdict, run)
+        return _Diagnosis(verdict, report=run.report)
     state = record.state.upper()
     attempt = read_record(attempts[-1].record, AttemptRecord) if attempts else None
     if attempt and attempt.stalled and not attempt.ended:

@@ -8,7 +8,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from rankwise.diagnosis import render, sweeps
+from rankwise import schema
+from rankwise.diagnosis import accounting, render, sweeps
 from rankwise.errors import Refused
 from rankwise.execution import registry
 from rankwise.execution.handle import RunHandle, reconciled
@@ -62,7 +63,7 @@ def _describe_run(run: RunHandle) -> Facts:
         "dir": str(run.dir),
         **dataclasses.asdict(record),
         "scheduler": scheduler,
-        "verdict": vars(verdict) if verdict else None,
+        "verdict": dataclasses.asdict(verdict) if verdict else None,
     }
 
 
@@ -87,7 +88,7 @@ def _remark(facts: Facts) -> str:
         title = registry.tracker(facts["launcher"]).title
         return f"{title}: {scheduler['state']} {scheduler['reason'] or scheduler['nodes']}"
     if facts["state"] == "failed" and facts["verdict"]:
-        verdict = Verdict(**facts["verdict"])
+        verdict = schema.load(Verdict, facts["verdict"])
         return f"{verdict.kind}{render.culprits(verdict)}"
     return ""
 
@@ -139,7 +140,9 @@ def _show_run(run: RunDir, facts: Facts) -> None:
     ]
     print(render.columns([row for row in rows if row[1]]))
     if facts["verdict"]:
-        print(f"\n{render.render(Verdict(**facts['verdict']), shown(run.report))}")
+        verdict = schema.load(Verdict, facts["verdict"])
+        accounting.add_time(verdict, run)
+        print(f"\n{render.render(verdict, shown(run.report))}")
 
 
 def _number(value: float) -> str:
