@@ -1,0 +1,68 @@
+"""Runs each recipe of docs/recipes.md as it is written there.
+
+A recipe is a `##` section. Its blocks that begin with `# FILE` are written as files, after those of earlier recipes,
+and then its `sh` blocks are run. To add one, write the section, and a test that is named after its title.
+"""
+
+import re
+
+import pytest
+import yaml
+from harness import ROOT, Run
+
+PAGE = (ROOT / "docs/recipes.md").read_text()
+RECIPES = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
+
+
+def blocks(title):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", RECIPES[title], re.MULTILINE | re.DOTALL)
+
+
+def follow(title, machine, env=None):
+    """Write the files up to and including this recipe's, run its commands, and return what they printed."""
+    titles = list(RECIPES)
+    for earlier in titles[: titles.index(title) + 1]:
+        for _, text in blocks(earlier):
+            if named := re.match(r"# ([\w/-]+\.\w+)\n", text):
+                machine.script(text, named[1])
+    commands = "".join(text for language, text in blocks(title) if language == "sh")
+    done = machine.command("bash", "-e", "-c", commands, env=env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def test_every_recipe_has_a_test():
+    names = {"test_" + re.sub(r"\W+", "_", title.lower()) for title in RECIPES}
+    assert names <= set(globals())
+
+
+def test_an_existing_hydra_app(local):
+    printed = follow("An existing Hydra app", local)
+    assert "the best is 1 (lr=0.01), result 0.0004" in printed and "trials: 2 succeeded" in printed
+    for log in ("multirun/*/*/1/app.log", "outputs/*/*/app.log"):
+        (found,) = local.folder.glob(log)
+        assert found.read_text().count("Training with") == 2
+
+
+def test_moving_from_submitit(login):
+    printed = follow("Moving from submitit", login)
+    assert "2 of 2 trials succeeded" in printed
+    (sweep,) = login.folder.glob("multirun/*/*/.rankwise")
+    trial = Run(sweep / "1")
+    assert trial.json("attempts/1/attempt.json")["hosts"] == ["n1", "n1", "n2", "n2"]
+    assert trial.record["result"] == pytest.approx(0.0004) and trial.json("job.json")["run"]["max_restarts"] == 1
+
+
+def test_optuna(local):
+    printed = follow("Optuna", local)
+    values = [Run(local.folder / f"study/.rankwise/{number}").record["result"] for number in range(4)]
+    study = yaml.safe_load((local.folder / "study/optimization_results.yaml").read_text())
+    assert study["best_value"] == min(values) == pytest.approx((study["best_params"]["lr"] - 0.03) ** 2)
+    assert printed.count("trials succeeded") == 1 and "4 of 4 trials succeeded" in printed
+    assert "trials: 4 succeeded" in printed
+    assert len((local.folder / "study/.rankwise/results.csv").read_text().splitlines()) == 5
+
+
+@pytest.mark.slow
+def test_accelerate(local):
+    assert "2 processes found the slope 3.0" in follow("Accelerate", local)
