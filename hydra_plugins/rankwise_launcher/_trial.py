@@ -1,12 +1,11 @@
 """One of a sweeper's jobs: its Hydra config, the rankwise job that runs it, and what the sweeper hears of it."""
 
-import contextlib
 import copy
 import logging
 import os
 import pickle
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
@@ -54,7 +53,7 @@ class HydraTrial:
         if OmegaConf.get_type(config.hydra.launcher) is not OmegaConf.get_type(sweep_config.hydra.launcher):
             config.hydra.launcher = sweep_config.hydra.launcher  # Hydra has one launcher for a whole sweep.
         configs.fix_time(config, datetime.now())
-        with _as_current(config):
+        with configs.as_current(config):
             self.output_dir = os.path.abspath(os.path.join(str(config.hydra.sweep.dir), str(config.hydra.sweep.subdir)))
             config.hydra.runtime.output_dir = literal(self.output_dir)
             HydraConfig.instance().set_config(config)
@@ -100,7 +99,7 @@ class HydraTrial:
     def _job_return(self, status: JobStatus, value: Any) -> JobReturn:
         job = self.config.hydra.job
         changes_directory = not version.base_at_least("1.2") if job.chdir is None else job.chdir
-        with _as_current(self.config):
+        with configs.as_current(self.config):
             returned = JobReturn(
                 overrides=OmegaConf.to_container(self.config.hydra.overrides.task),  # type: ignore[arg-type]
                 cfg=configs.without_hydra(self.config),
@@ -132,16 +131,3 @@ class HydraTrial:
             shutil.copytree(delivered, self.output_dir, symlinks=True, copy_function=place, dirs_exist_ok=True)
         except OSError as error:
             logger.warning("Some outputs are only in %s: %s", delivered, error)
-
-
-@contextlib.contextmanager
-def _as_current(config: DictConfig) -> Iterator[None]:
-    """While the block runs, `${hydra:...}` refers to `config`, whose `hydra` section may be changed."""
-    current = HydraConfig.instance()
-    before = current.cfg
-    current.set_config(config)
-    OmegaConf.set_readonly(config.hydra, False)
-    try:
-        yield
-    finally:
-        current.cfg = before

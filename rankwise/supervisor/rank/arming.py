@@ -7,7 +7,7 @@ import sys
 
 from rankwise import integrations
 from rankwise.supervisor import linux
-from rankwise.supervisor.rank import crash, link, reporter, sockets
+from rankwise.supervisor.rank import crash, hydra_apps, link, reporter, sockets
 from rankwise.supervisor.rank.channel import Channel, move_out_of_the_way
 
 
@@ -34,6 +34,7 @@ def watch_program(channel: Channel) -> None:
     progress_reporter.start()
     atexit.register(progress_reporter.finish)
     integrations.install()
+    hydra_apps.install()
 
 
 def _leave_channel_to_the_rank() -> None:

@@ -83,10 +83,15 @@ def all_gather(name: str, value: Any) -> list[Any]:
     return _post(f"gather {name}", supervised_rank(), value, int(os.environ["RANKWISE_WORLD_SIZE"]))
 
 
+def first_value(name: str, value: Any) -> Any:
+    """Offer a value, and return the first that any of the attempt's callers has offered under this name."""
+    return _post(f"first {name}", 0, value)[0]
+
+
 def claim(name: str) -> bool:
     """Return True to exactly one of the job's callers that give this name."""
     me = os.urandom(8).hex()
-    return bool(_post(f"claim {name}", 0, me)[0] == me)
+    return bool(first_value(f"claim {name}", me) == me)
 
 
 def publish(name: str, value: Any) -> None:

@@ -1,9 +1,12 @@
-"""Two operations on a config that Hydra has composed."""
+"""Operations on a config that Hydra has composed."""
 
+import contextlib
 import copy
 import re
+from collections.abc import Iterator
 from datetime import datetime
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 _NOW = re.compile(r"""\$\{\s*now\s*:\s*((['"]?)([^{}]*?)\2)\s*\}""")
@@ -24,3 +27,16 @@ def without_hydra(config: DictConfig) -> DictConfig:
     with flag_override(own, ["struct", "readonly"], False):
         del own["hydra"]
     return own
+
+
+@contextlib.contextmanager
+def as_current(config: DictConfig) -> Iterator[None]:
+    """While the block runs, `${hydra:...}` refers to `config`, whose `hydra` section may be changed."""
+    current = HydraConfig.instance()
+    before = current.cfg
+    current.set_config(config)
+    OmegaConf.set_readonly(config.hydra, False)
+    try:
+        yield
+    finally:
+        current.cfg = before
