@@ -1,15 +1,20 @@
 """The callback that every Trainer of Hugging Face's transformers gets under rankwise."""
 
+import contextlib
 import functools
 import math
+import os
 import weakref
+from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 
-from rankwise.integrations import stopping
+from rankwise.integrations import settings, stopping
 from rankwise.integrations.callbacks import contained, history, note_progress
 from rankwise.integrations.divergence import DivergenceWatch
+from rankwise.supervisor.rank import link
+from rankwise.training import ranks
 
 _FILTERED_LOSSES = ("loss", "train_loss")
 """Trainer leaves NaNs out of these means, so a run that has diverged logs a loss of 0."""
@@ -98,6 +103,8 @@ class RankwiseCallback(TrainerCallback):  # type: ignore[misc]  # transformers i
         self._exits_after_saving = control.should_save = True
         if args.save_strategy == "best":  # An evaluation that is not the best would call the save off.
             control.should_evaluate = False
+        if _stays_on_each_node(Path(args.output_dir), args):
+            args.save_on_each_node = True
 
     def _is_scaled(self) -> bool:
         accelerator = self._trainer.accelerator
@@ -120,6 +127,24 @@ class RankwiseCallback(TrainerCallback):  # type: ignore[misc]  # transformers i
     def add_loss(self, loss: Any) -> None:
         """Take the loss of one batch of the step that is under way."""
         self._watch.add_loss(self._trainer.state.global_step + 1, "loss", loss, scaled=self._is_scaled())
+
+
+def _stays_on_each_node(folder: Path, args: Any) -> bool:
+    """Return whether each node has a folder of its own at this path, which rankwise does not carry to the others.
+
+    Every rank reads a checkpoint to resume, so each node then needs a whole one. Every rank calls this.
+    """
+    run = link.run_dir()
+    is_delivered = run is not None and folder.resolve().is_relative_to(run.path.resolve())
+    probe = folder / f".rankwise-{settings.run_id()}"
+    if args.process_index == 0:
+        with contextlib.suppress(OSError):  # Then no rank sees it, and the save itself will say what is wrong.
+            probe.touch()
+    ranks.barrier()
+    nodes_that_see_it = sum(ranks.gather(args.local_process_index == 0 and os.path.exists(probe)))
+    if args.process_index == 0:
+        probe.unlink(missing_ok=True)
+    return nodes_that_see_it == 1 and not is_delivered
 
 
 class _WatchedStep:

@@ -36,6 +36,9 @@ class Stopper:
             ours = signal.getsignal(number)
             if callable(theirs) and callable(ours) and theirs not in (ours, signal.default_int_handler):
                 signal.signal(number, _both(ours, theirs))
+        if signal.getsignal(signal.SIGTERM) != before[signal.SIGTERM]:
+            # A pool ends its workers with SIGTERM, and would wait for ever for those that only set a flag.
+            os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, before[signal.SIGTERM]))
         self.is_listening = True
 
     def is_due(self, *, ends_epoch: bool) -> bool:
