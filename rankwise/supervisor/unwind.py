@@ -1,18 +1,14 @@
 """Reads a process's stacks from outside: a Python's with pystack, any other's with libdw. It needs no help from it.
 
-Native frames can only be read while every thread is paused. pystack would do that with SIGSTOP, which a thread in a
-slow read keeps pending, and obeys long after we have given up. So we pause the threads ourselves, with no signal.
-Where even that could harm the process, we read its Python frames alone, while it runs.
+Native frames can only be read while the threads are paused. Where that could harm the process, we read its Python
+frames alone, while it runs.
 """
 
 import itertools
 import os
 import re
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 from pystack import engine
 from pystack.errors import EngineError
@@ -22,22 +18,11 @@ from rankwise.results.frame import UNREADABLE, Frame
 from rankwise.results.records import ThreadStack
 from rankwise.supervisor import linux
 from rankwise.supervisor.native.threads import NativeThreads
-
-T = TypeVar("T")
+from rankwise.supervisor.pausing import CannotPause, while_paused
 
 MOST_FRAMES = 100
-KERNEL_WAIT_S = 0.3
-"""How long to wait for a thread to come out of an uninterruptible wait."""
-PAUSE_WAIT_S = 2.0
-"""How long to wait for the threads to pause. On a busy node they must first get a core."""
 _PYTHON = re.compile(r"python[\d.]*[a-z]?(?: \(deleted\))?", re.IGNORECASE)
 _SIGNAL_HANDLING = ("faulthandler_fatal_error", "__restore_rt", "__kernel_rt_sigreturn")
-_CUT_SHORT_BY_A_PAUSE = ("ep_poll", "epoll_wait", "sigtimedwait", "semtimedop", "read_events", "pipe_write")
-"""Kernel functions whose system call fails with EINTR, or writes only a part, when its thread is paused."""
-
-
-class _CannotPause(Exception):
-    """The process should not, or does not, pause now. The message says why."""
 
 
 def live(pid: int, *, ending: bool) -> tuple[list[ThreadStack], str]:
@@ -53,8 +38,8 @@ def live(pid: int, *, ending: bool) -> tuple[list[ThreadStack], str]:
     if not _is_python(pid):
         return native(pid, ending=ending)
     try:
-        return _while_paused(pid, lambda: _read_python(pid), ending=ending), ""
-    except _CannotPause as reason:
+        return while_paused(pid, lambda: _read_python(pid), ending=ending), ""
+    except CannotPause as reason:
         return _convert(engine.get_process_threads(pid, stop_process=False), pid), str(reason)
 
 
@@ -62,8 +47,8 @@ def native(pid: int, *, ending: bool) -> tuple[list[ThreadStack], str]:
     """Like `live`, but read only native frames, and all of them."""
     threads = NativeThreads(pid)
     try:
-        walked = _while_paused(pid, threads.walk, ending=ending)
-    except _CannotPause as reason:
+        walked = while_paused(pid, threads.walk, ending=ending)
+    except CannotPause as reason:
         return [], str(reason)
     return threads.name(walked), ""
 
@@ -80,21 +65,6 @@ def _is_python(pid: int) -> bool:
     return bool(_PYTHON.fullmatch(name)) or name == linux.program_name(os.getpid())
 
 
-def _while_paused(pid: int, read: Callable[[], T], *, ending: bool) -> T:
-    """Pause a process, and return what `read` finds. Raise `_CannotPause` if that is impossible, or would harm it."""
-    if not ending and any(name in linux.waits_in(pid) for name in _CUT_SHORT_BY_A_PAUSE):
-        raise _CannotPause("pausing it would cut its system call short")
-    if not _wait_for_states(pid, lambda state: state != "D", KERNEL_WAIT_S):
-        raise _CannotPause("a thread waits in the kernel, for a disk or a driver")
-
-    def pause_and_read() -> T:
-        _pause(pid)
-        return read()
-
-    with ThreadPoolExecutor(1) as tracer:  # The threads stay paused for as long as the thread that paused them lives.
-        return tracer.submit(pause_and_read).result()
-
-
 def _read_python(pid: int) -> list[ThreadStack]:
     options: dict[str, Any] = {"stop_process": False, "native_mode": engine.NativeReportingMode.ALL}
     try:
@@ -102,31 +72,6 @@ def _read_python(pid: int) -> list[ThreadStack]:
     except EngineError:  # With no method to find the interpreter, it gives the native frames alone.
         threads = engine.get_process_threads(pid, method=engine.StackMethod(0), **options)
     return _convert(threads, pid)
-
-
-def _pause(pid: int) -> None:
-    """Pause all the threads of a process, also those that are started meanwhile."""
-    asked: set[int] = set()
-    while others := set(linux.threads(pid)) - asked:
-        for thread in others:
-            try:
-                linux.pause_thread(thread)
-            except OSError as error:
-                if linux.thread_state(pid, thread) not in ("", "Z", "X"):
-                    raise _CannotPause(f"it cannot be traced: {error.strerror}") from error
-        asked |= others
-    if not _wait_for_states(pid, lambda state: state in ("t", "", "Z", "X"), PAUSE_WAIT_S):
-        raise _CannotPause("a thread did not pause")
-
-
-def _wait_for_states(pid: int, is_wanted: Callable[[str], bool], seconds: float) -> bool:
-    """Return whether, within `seconds`, every thread of the process came to be in a wanted state."""
-    deadline = time.monotonic() + seconds
-    while not all(is_wanted(linux.thread_state(pid, thread)) for thread in linux.threads(pid)):
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.005)
-    return True
 
 
 def _convert(threads: Any, pid: int) -> list[ThreadStack]:
