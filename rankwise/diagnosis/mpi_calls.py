@@ -55,5 +55,10 @@ def is_pairwise(call: str) -> bool:
     return is_send(call) or is_receive(call) or bool(_OTHER_PAIRWISE.fullmatch(call))
 
 
+def is_blocking(call: str) -> bool:
+    """Return whether the call only returns once a message has moved. A rank may poll for ever with any other."""
+    return is_send(call) or is_receive(call) or is_collective(call) or call.startswith(("MPI_Wait", "MPI_Sendrecv"))
+
+
 def is_collective(call: str) -> bool:
     return bool(_COLLECTIVE.fullmatch(call))

@@ -92,6 +92,12 @@ def program_name(pid: int) -> str:
         return ""
 
 
+def is_traced(thread: int) -> bool:
+    """Return whether a debugger, or one of our probes, is attached to the thread."""
+    status = read_proc(thread, "status")
+    return "TracerPid:" in status and "TracerPid:\t0\n" not in status
+
+
 def waits_in(pid: int) -> str:
     """Return the name of the kernel function in which the process's main thread sleeps."""
     return read_proc(pid, "wchan")

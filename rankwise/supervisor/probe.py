@@ -116,6 +116,14 @@ def crash(pid: str) -> dict[str, Any]:
     return {"threads": threads, "problem": problem}
 
 
+def mpi_progress(pid: str, blocked_at: str) -> dict[str, Any]:
+    """Return whether a process completes a blocking MPI call, or has left the one in which it was `blocked_at`."""
+    from rankwise.supervisor.native import sampling
+
+    completed, position = sampling.watch(int(pid), json.loads(blocked_at))
+    return {"completed": completed, "blocked_at": position}
+
+
 def core(path: str, pid: str) -> dict[str, Any]:
     """Return the stacks in a core file."""
     from rankwise.supervisor import unwind
@@ -128,6 +136,7 @@ _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "after_failure": after_failure,
     "stacks": stacks,
     "crash": crash,
+    "mpi_progress": mpi_progress,
     "core": core,
 }
 

@@ -50,6 +50,11 @@ class Probe:
                 start_new_session=True,
             )
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether `answer` would return at once. An answer that fills its pipe must be waited for."""
+        return self._process.poll() is not None
+
     def answer(self, deadline: float) -> dict[str, Any]:
         """Return the answer, or a "problem" if there is none by the deadline. The probe is then killed."""
         try:

@@ -15,6 +15,7 @@ from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
 from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
+from rankwise.supervisor.native.mpi_progress import MpiProgress
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, SURVEY_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, WARNINGS
 from rankwise.supervisor.reporting import Reporting
@@ -78,6 +79,7 @@ class RankWatcher:
             keep=self._folders.keep,
             on_failure=lambda role: self._hub.update(failure=role),
         )
+        self._mpi_progress = MpiProgress(rank.pid, job.watch.warn_after_s)
         self._gpu_check: GpuCheck | None = None
         self._memory_limit: MemoryLimit | None = None
         self._warned = False
@@ -203,7 +205,11 @@ class RankWatcher:
         status.step, status.logged = self._observer.progress.step, self._observer.progress.logged
         status.returned = self._record.returned
         activity = self._observer.measure()
-        status.activity, status.work, status.background = activity.main, activity.work, activity.background
+        if not self._observer.progress.calls and not self._observer.stopping:  # torch counts its own calls.
+            self._mpi_progress.update(activity.main)
+        status.activity = activity.main + self._mpi_progress.count
+        status.work = activity.work + self._mpi_progress.count
+        status.background = activity.background
         self._reporting.report_lost_evidence()
 
     def _pass_on_signals(self) -> None:

@@ -27,6 +27,10 @@ class NativeThreads:
         """Return each thread's addresses. The calling thread must have paused the process."""
         return {thread: self._unwinder.addresses(thread, MOST_FRAMES) for thread in linux.threads(self._pid)}
 
+    def walk_main_thread(self) -> list[int]:
+        """Return the main thread's addresses, innermost first. The calling thread must have paused it."""
+        return [address.value for address in self._unwinder.addresses(self._pid, MOST_FRAMES)]
+
     def name(self, walked: dict[int, list[Address]]) -> list[ThreadStack]:
         """Turn what `walk` found into stacks: the main thread's first, and identical ones once."""
         stacks: list[ThreadStack] = []
@@ -55,13 +59,17 @@ class NativeThreads:
                 break
         return [frame for frame, _ in itertools.groupby(frames)]
 
+    def symbol_at(self, address: int) -> Frame:
+        """Return the frame at an address without its line, which spares reading the debug information."""
+        function = self._unwinder.function(address) or "???"
+        return Frame(self._binary(address), 0, function[:LONGEST_NAME], native=True)
+
     def _binary(self, address: int) -> str:
         return os.path.basename(self._unwinder.binary(address)) or "?"
 
     def _look_up(self, address: int) -> list[Frame]:
         """Return the frames at one address, which are several where calls were inlined."""
-        function = self._unwinder.function(address) or "???"
-        in_binary = Frame(self._binary(address), 0, function[:LONGEST_NAME], native=True)
+        in_binary = self.symbol_at(address)
         if is_system_code(in_binary):
             return [in_binary]
         sources = self._unwinder.sources(address)
