@@ -10,6 +10,7 @@ from typing import Any, ParamSpec
 from rankwise import training
 from rankwise.integrations.divergence import Diverged
 from rankwise.supervisor.rank import link
+from rankwise.training import step_times
 
 P = ParamSpec("P")
 
@@ -41,6 +42,12 @@ def contained(hook: Callable[P, None]) -> Callable[P, None]:
 def note_progress() -> None:
     """Count a batch as progress. `training.step` would not do: after it, output and I/O no longer count."""
     link.logged += 1
+
+
+def note_step(step: int) -> None:
+    """Count an optimizer step as progress, and note its time for the account of the run's time."""
+    note_progress()
+    step_times.note(step)
 
 
 class _History:

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from rankwise.integrations import settings, stopping
-from rankwise.integrations.callbacks import contained, history, note_progress
+from rankwise.integrations.callbacks import contained, history, note_progress, note_step
 from rankwise.integrations.divergence import DivergenceWatch
 from rankwise.supervisor.rank import link
 from rankwise.training import ranks
@@ -93,7 +93,7 @@ class RankwiseCallback(TrainerCallback):  # type: ignore[misc]  # transformers i
 
     @contained
     def _end_step(self, state: Any) -> None:
-        note_progress()
+        note_step(state.global_step)
         self._watch.end_step(state.global_step)
 
     @contained

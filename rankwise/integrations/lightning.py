@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rankwise.integrations import lightning_checkpoints, stopping
-from rankwise.integrations.callbacks import contained, history, note_progress
+from rankwise.integrations.callbacks import contained, history, note_progress, note_step
 from rankwise.integrations.divergence import DivergenceWatch
 
 _GRADIENT_NORM = re.compile(r"grad(ient)?s?[_/ ]?norm|grad_[\w.]+_norm_total", re.IGNORECASE)
@@ -118,7 +118,10 @@ class LightningHooks:
 
     @_hook
     def _record_if_due(self, trainer: Any) -> None:
-        note_progress()
+        if trainer.global_step == self._step_before_batch:
+            note_progress()
+            return
+        note_step(trainer.global_step)
         every = trainer.log_every_n_steps
         if every and trainer.global_step // every > self._step_before_batch // every:
             self._record(trainer, epoch=trainer.current_epoch)

@@ -66,3 +66,22 @@ def test_optuna(local):
 @pytest.mark.slow
 def test_accelerate(local):
     assert "2 processes found the slope 3.0" in follow("Accelerate", local)
+
+
+@pytest.mark.slow
+def test_lightning(local):
+    follow("Lightning", local)
+    losses = {row["step"]: row["loss"] for row in Run(local.folder / "lit").metrics}
+    assert list(losses) == [10, 20, 30, 40] and losses[40] < 0.01
+
+
+def test_hugging_face(local):
+    follow("Hugging Face", local)
+    assert [row["step"] for row in Run(local.folder / "hf").metrics if row["loss"] > 0] == [5, 10, 15, 20]
+    assert (local.folder / "model/model.safetensors").exists()
+
+
+def test_trackers(local):
+    printed = follow("Trackers", local, env={"HOME": str(local.folder), "WANDB_ERROR_REPORTING": "false"})
+    assert "events.out.tfevents" in printed
+    assert len(list(local.folder.glob("tracked/wandb/offline-run-*/*.wandb"))) == 1
