@@ -6,18 +6,23 @@ from collections.abc import Set
 
 from rankwise.config.cluster import Cluster, cluster_of
 from rankwise.errors import Refused
-from rankwise.execution.interfaces import Command, LaunchSpec, Submission, supervisor_command
+from rankwise.execution.interfaces import Allocation, Command, LaunchSpec, Submission, supervisor_command
 from rankwise.formatting import amount
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
-from rankwise.supervisor import network, visible_gpus
+from rankwise.supervisor import fork_server, network, visible_gpus
+from rankwise.supervisor.cgroup import MemoryGroup
+from rankwise.supervisor.memory_limit import limit_bytes
 from rankwise.supervisor.processes import usable_cores
 
+from . import pool, shares
 from .mpi import command as mpirun
-from .pool import Share
-from .process import ProcessLauncher, after_setup, warn_of_slurm_keys
+from .node_client import RANK_VARIABLE, ServedLaunch
+from .node_servers import ServerLaunch, server_command
+from .process import ChildAllocation, ProcessLauncher, after_setup, warn_of_slurm_keys
+from .shares import Need, Node, Share
 
-RANK_VARIABLE = "RANKWISE_RANK"
+HOST = "localhost"
 DEFAULT_RANKS = 2
 LEAST_RANK_BYTES = 20 << 20
 """What a supervisor and a bare Python take between them."""
@@ -53,6 +58,8 @@ class LocalLauncher(ProcessLauncher):
     def check(self, job: Job) -> None:
         cluster = cluster_of(job)
         warn_of_slurm_keys(job)
+        if limit_bytes(job) and Need.of(job).memory_bytes > (memory := _this_machine().memory_bytes):
+            raise Refused(f"cluster.mem_gb is {cluster.mem_gb:g}, and this machine has {amount(memory)}. Ask for less.")
         if cluster.interface:
             network.own_addresses(cluster.interface)
         if cluster.mpi:
@@ -77,19 +84,57 @@ class LocalLauncher(ProcessLauncher):
         ]
         return LaunchSpec(commands, one_host=True)
 
-    def find_share(self, job: Job, taken: list[Share], *, with_spares: bool) -> Share | None:
-        """Return free cores and GPUs for the job. A job that is larger than this machine gets the whole of it."""
-        cluster, all_cores, all_gpus = cluster_of(job), usable_cores(), visible_gpus.visible()
-        cores = min(all_cores, job.world_size * (cluster.cpus_per_rank or 1))
-        gpus_wanted = job.world_size if cluster.gpus_per_node is None else cluster.gpus_per_node
-        gpu_count = min(len(all_gpus.ids), gpus_wanted)
-        free_cores = all_cores - sum(share.cores for share in taken)
-        free_gpus = [gpu for gpu in all_gpus.ids if not any(gpu in share.gpus for share in taken)]
-        if cores > free_cores or gpu_count > len(free_gpus):
-            return None
-        share = Share(cores, free_gpus[:gpu_count])
-        if "OMP_NUM_THREADS" not in os.environ:
-            share.variables["OMP_NUM_THREADS"] = str(max(1, cores // job.world_size))
-        if all_gpus.ids:
-            share.variables[all_gpus.variable] = ",".join(share.gpus)
+    def prepare_to_pack(self, cluster: Cluster, nodes: int) -> None:
+        if nodes > 1:
+            raise Refused(f"sweep.pack_nodes is {nodes}, and cluster=local has one. Add cluster=slurm or cluster=mpi.")
+
+    def placer(self, submission: Submission) -> pool.Placer:
+        return _ThisMachine(submission)
+
+    def allocation_of(self, run: RunDir, given: pool.Given) -> Allocation:
+        return _LocalAllocation(self, run, given)
+
+
+def _this_machine() -> Node:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return Node(HOST, usable_cores(), min(memory, MemoryGroup().limit_bytes() or memory), visible_gpus.visible())
+
+
+def _is_plain(cluster: Cluster) -> bool:
+    """Return whether a job's supervisors need no other program to start them, so that they may be forked."""
+    return not (cluster.mpi or cluster.setup_lines or cluster.prefix)
+
+
+class _ThisMachine(pool.Placer):
+    """Gives runs free cores and GPUs. A sweep also gets a node server, which forks its supervisors."""
+
+    def __init__(self, submission: Submission) -> None:
+        self._node = _this_machine()
+        self._launch: ServerLaunch | None = None
+        self._timeout_s = submission.requests[0].job.run.start_timeout_s
+        can_fork = submission.sweep and fork_server.IS_SUPPORTED
+        if can_fork and any(_is_plain(cluster_of(request.job)) for request in submission.requests):
+            self._launch = ServerLaunch(Command(server_command(network.LOOPBACK)))
+
+    def find_share(self, job: Job, taken: list[Share]) -> Share | None:
+        share = shares.find_share(Need.of(job), [self._node], taken)
+        launch = self._launch
+        # Without the server, supervisors start as they do in a single run.
+        if share and launch and launch.wait(self._timeout_s) is None and not launch.has_exited:
+            share.servers[HOST] = launch.servers[0].ticket.encode()
         return share
+
+    def close(self) -> None:
+        if self._launch:
+            self._launch.stop()
+
+
+class _LocalAllocation(ChildAllocation):
+    """A share of this machine."""
+
+    def place(self, job: Job, avoid: Set[str]) -> LaunchSpec:
+        share = self._given.share
+        if not (share.servers and _is_plain(cluster_of(job))):
+            return super().place(job, avoid)
+        launch = ServedLaunch(job, share)
+        return LaunchSpec([launch.command(rank, HOST, {}) for rank in range(job.world_size)], one_host=True)

@@ -1,9 +1,11 @@
-"""The queue of this process's local and mpi runs. Each gets cores, GPUs or hosts of its own, and a controller process.
+"""The queue of this process's runs. Each gets cores, GPUs or hosts of its own, and a controller process.
 
-A thread waits for each controller. Those are not daemons, so Python does not exit while a run is queued or running.
+It holds local and mpi runs in their submitter, and a packed Slurm sweep's in its batch step. A thread waits for each
+controller. Those are not daemons, so Python does not exit while a run is queued or running.
 """
 
 import atexit
+import dataclasses
 import json
 import logging
 import os
@@ -11,81 +13,143 @@ import signal
 import subprocess
 import sys
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Protocol
 
+from rankwise import schema
 from rankwise.errors import Refused
-from rankwise.execution import standby, watcher
+from rankwise.execution import owners, standby, watcher
 from rankwise.execution.interfaces import JobRef, Request, Submission
 from rankwise.execution.store import RunStore
 from rankwise.job import Job
+from rankwise.results.layout import RunDir
+from rankwise.results.records import Owner
+from rankwise.supervisor import fork_server
+from rankwise.supervisor.fork_server import ForkedProcess, ForkServer
 from rankwise.supervisor.protocol import ENDING
+
+from .shares import Share
 
 logger = logging.getLogger("rankwise.launchers")
 
-SHARE_VARIABLE = "RANKWISE_SHARE"
-"""Tells a controller the submitter's pid, and the hosts that are not its own."""
+GIVEN_VARIABLE = "RANKWISE_SHARE"
 
 
 @dataclass
-class Share:
-    """What one run has to itself."""
+class Given:
+    """What the pool tells a controller."""
 
-    cores: int = 0
-    gpus: list[str] = field(default_factory=list)
-    hosts: list[str] = field(default_factory=list)
-    avoid: list[str] = field(default_factory=list)
-    """The listed hosts that it must leave alone."""
-    variables: dict[str, str] = field(default_factory=dict)
-    """What keeps its ranks to those cores and GPUs."""
+    share: Share
+    submitter: Owner
+    """The pool's process."""
+    parent: int
+    """The id of the controller's parent: the pool's process, or a fork server, which exits with that."""
+    is_packed: bool = False
+
+    @classmethod
+    def take(cls) -> "Given | None":
+        """Return what this process was told, if a pool has started it, and keep it from its children."""
+        text = os.environ.pop(GIVEN_VARIABLE, None)
+        return schema.load(cls, json.loads(text)) if text else None
+
+    def is_abandoned(self) -> bool:
+        """Return whether the pool's process has died."""
+        return os.getppid() != self.parent
 
 
-class FindShare(Protocol):
-    """See `ProcessLauncher.find_share`."""
+class Placer(ABC):
+    """Decides where the runs of one submission go."""
 
-    def __call__(self, job: Job, taken: list[Share], *, with_spares: bool) -> Share | None: ...
+    is_pack = False
+    """Whether they share nodes that have servers, and come back to the pool between attempts."""
+
+    @abstractmethod
+    def find_share(self, job: Job, taken: list[Share]) -> Share | None:
+        """Return what the job may have beside the shares that are `taken`, or None if it must wait."""
+
+    def runs_again(self, run: RunDir, *, was_requeued: bool) -> bool:
+        """Note that a run's controller has exited, and return whether to queue the run again.
+
+        `was_requeued` says that it has had an attempt, and is pending again.
+        """
+        return False
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the nodes, as the last run has ended."""
+
+
+@dataclass(eq=False)
+class _Batch:
+    """One submission."""
+
+    submission: Submission
+    placer: Placer
+    environment: dict[str, str]
+    """The submitter's, as it was at the submission."""
+    unfinished: int
+    controllers: ForkServer | None = None
+
+    def fork_server(self) -> ForkServer:
+        """Return what forks a sweep's controllers."""
+        if self.controllers is None or self.controllers.has_exited:
+            launcher = self.submission.requests[0].job.config["cluster"]["launcher"]
+            self.controllers = ForkServer("rankwise.execution.forked", [launcher], self.environment)
+        return self.controllers
+
+    def close(self) -> None:
+        self.placer.close()
+        if self.controllers:
+            self.controllers.close()
 
 
 @dataclass(eq=False)
 class _Entry:
+    """A run that has a share."""
+
     request: Request
-    submission: Submission
-    find_share: FindShare
-    environment: dict[str, str]
-    """The submitter's, as it was at the submission."""
+    batch: _Batch
     share: Share = field(default_factory=Share)
-    process: subprocess.Popen[bytes] | None = None
+    process: subprocess.Popen[bytes] | ForkedProcess | None = None
+    attempts_before: int = 0
 
 
 class _Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._waiting: deque[_Entry] = deque()
+        self._waiting: deque[tuple[Request, _Batch]] = deque()
         self._running: list[_Entry] = []
         self._exited: set[tuple[str, str | None]] = set()
         self._is_ending = False
+        self._is_held = False
         self._watches_for_exit = False
 
-    def add(self, submission: Submission, find_share: FindShare) -> None:
+    def add(self, submission: Submission, placer: Placer) -> None:
         """Queue the runs, and start those that fit."""
-        environment = dict(os.environ)
+        batch = _Batch(submission, placer, dict(os.environ), len(submission.requests))
         with self._lock:
             if not self._watches_for_exit:
                 self._watches_for_exit = True
                 atexit.register(self._cancel_at_exit, os.getpid())
                 threading.Thread(target=self._cancel_if_interrupted, name="rankwise exit", daemon=True).start()
-            self._waiting.extend(
-                _Entry(request, submission, find_share, environment) for request in submission.requests
-            )
+            self._waiting.extend((request, batch) for request in submission.requests)
             self._start_what_fits()
 
     def has_exited(self, ref: JobRef) -> bool:
         """Return whether this process queued the run, and is done with it."""
         return (ref.run_dir, ref.token) in self._exited
 
+    def is_idle(self) -> bool:
+        """Return whether no controller is running."""
+        with self._lock:
+            return not self._running
+
+    def hold(self) -> None:
+        """Start no more runs. Those that wait stay pending, for another process to run."""
+        self._is_held = True
+
     def send_signal(self, number: signal.Signals) -> None:
-        """Signal every controller. After a signal that ends jobs, the runs that wait are cancelled."""
+        """Signal every controller. After a signal that ends jobs, the runs that wait are cancelled, unless held."""
         with self._lock:
             self._is_ending |= number in ENDING
             for entry in self._running:
@@ -106,22 +170,28 @@ class _Pool:
 
     def _start_what_fits(self) -> None:
         """Runs start strictly in order, so that small ones never starve a large one."""
-        while self._waiting:
-            entry = self._waiting[0]
+        while self._waiting and not self._is_held:
+            entry = _Entry(*self._waiting[0])
+            submission = entry.batch.submission
             if not self._is_wanted(entry):
-                self._note_exit(self._waiting.popleft())
+                self._waiting.popleft()
+                self._note_exit(entry)
                 continue
-            siblings = [other for other in self._running if other.submission is entry.submission]
-            if len(siblings) >= entry.submission.max_parallel:
+            siblings = [other for other in self._running if other.batch is entry.batch]
+            if len(siblings) >= submission.max_parallel:
                 return
-            if not entry.submission.foreground:  # A command's only run has no other to share with.
-                taken = [other.share for other in self._running]
-                share = entry.find_share(entry.request.job, taken, with_spares=entry.submission.sweep is None)
-                if share is None and self._running:
+            if not submission.foreground:  # A command's only run has no other to share with.
+                share = entry.batch.placer.find_share(entry.request.job, [other.share for other in self._running])
+                if self._is_held or (share is None and self._running):
                     return
                 entry.share = share or Share()  # If it can never fit, its controller says why.
-            self._running.append(self._waiting.popleft())
-            threading.Thread(target=self._run, args=(entry,), name="rankwise run", daemon=False).start()
+            self._waiting.popleft()
+            self._running.append(entry)
+            try:
+                entry.process = _start_controller(entry)
+            except OSError as error:
+                logger.error("The controller of %s could not be started: %s", entry.request.run.path, error)
+            threading.Thread(target=self._wait_for, args=(entry,), name="rankwise run", daemon=False).start()
 
     def _is_wanted(self, entry: _Entry) -> bool:
         store = RunStore(entry.request.run)
@@ -130,39 +200,67 @@ class _Pool:
         except (Refused, OSError) as error:
             logger.debug("The controller will have to tell whether %s is wanted: %s", store.run.path, error)
             return True
-        return not (record.finished or record.cancelled) and record.submission in (None, entry.submission.token)
+        entry.attempts_before = record.attempts
+        is_ours = record.submission in (None, entry.batch.submission.token)
+        return is_ours and not (record.finished or record.cancelled)
 
-    def _run(self, entry: _Entry) -> None:
+    def _wait_for(self, entry: _Entry) -> None:
+        again = False
         try:
-            with self._lock:
-                entry.process = _start_controller(entry)
-            entry.process.wait()
-        except OSError as error:
-            logger.error("The controller of %s could not be started: %s", entry.request.run.path, error)
+            if entry.process:
+                entry.process.wait()
+            _keep_servers_last_words(entry)
+            again = _runs_again(entry)
+        except (Refused, OSError) as error:
+            logger.debug("What has become of %s is not known: %s", entry.request.run.path, error)
         finally:
             with self._lock:
                 self._running.remove(entry)
-                self._note_exit(entry)
+                if again:
+                    self._waiting.appendleft((entry.request, entry.batch))
+                else:
+                    self._note_exit(entry)
                 self._start_what_fits()
 
     def _note_exit(self, entry: _Entry) -> None:
-        run_dir = str(entry.request.run.path)
-        self._exited.add((run_dir, entry.submission.token))
+        run_dir, batch = str(entry.request.run.path), entry.batch
+        self._exited.add((run_dir, batch.submission.token))
         watcher.note_exit(run_dir)
+        batch.unfinished -= 1
+        if not batch.unfinished:
+            batch.close()
 
 
-def _start_controller(entry: _Entry) -> subprocess.Popen[bytes]:
-    job, run = entry.request.job, entry.request.run
-    share = json.dumps({"submitter": os.getpid(), "avoid": entry.share.avoid})
-    environment = {**entry.environment, **job.secrets().variables, **entry.share.variables, SHARE_VARIABLE: share}
-    if entry.submission.foreground:
+def _keep_servers_last_words(entry: _Entry) -> None:
+    """Add to a run's console.log why its controller's fork server failed, if it did."""
+    if isinstance(entry.process, ForkedProcess) and entry.process.output:
+        with entry.request.run.console.open("a") as console:
+            print(entry.process.output, file=console)
+
+
+def _runs_again(entry: _Entry) -> bool:
+    record = RunStore(entry.request.run).read()
+    was_requeued = record.state == "pending" and record.attempts > entry.attempts_before
+    return entry.batch.placer.runs_again(entry.request.run, was_requeued=was_requeued)
+
+
+def _start_controller(entry: _Entry) -> subprocess.Popen[bytes] | ForkedProcess:
+    job, run, submission = entry.request.job, entry.request.run, entry.batch.submission
+    server = entry.batch.fork_server() if submission.sweep and fork_server.IS_SUPPORTED else None
+    given = Given(entry.share, owners.this_process(), server.pid if server else os.getpid(), entry.batch.placer.is_pack)
+    environment = {**entry.batch.environment, **job.secrets().variables, **entry.share.variables}
+    environment[GIVEN_VARIABLE] = json.dumps(dataclasses.asdict(given))
+    cwd = job.cwd if os.path.isdir(job.cwd) else None
+    if server:
+        return server.fork([str(run.path), submission.token], environment, cwd, str(run.console))
+    if submission.foreground:
         controller = standby.take()
-        controller.assign(run, entry.submission.token, environment)
+        controller.assign(run, submission.token, environment)
         return controller.process
     with run.console.open("ab") as console, standby.signals_held():
         return subprocess.Popen(
-            entry.submission.controller_command(entry.request),
-            cwd=job.cwd if os.path.isdir(job.cwd) else None,
+            submission.controller_command(entry.request),
+            cwd=cwd,
             env=environment,
             stdin=subprocess.DEVNULL,
             stdout=console,
@@ -174,4 +272,6 @@ def _start_controller(entry: _Entry) -> subprocess.Popen[bytes]:
 _pool = _Pool()
 add = _pool.add
 has_exited = _pool.has_exited
+hold = _pool.hold
+is_idle = _pool.is_idle
 send_signal = _pool.send_signal

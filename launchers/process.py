@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import shlex
@@ -27,10 +26,12 @@ from rankwise.job import Job
 from rankwise.results.files import read_last_line
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import Interruption
+from rankwise.supervisor.memory_limit import limit_bytes
 from rankwise.supervisor.protocol import SIGN_OF_LIFE_S
 
 from . import pool, threads
 from .mpi import reachability
+from .shares import Share
 
 logger = logging.getLogger("rankwise.launchers")
 
@@ -47,11 +48,15 @@ class ProcessLauncher(Launcher):
         """Return how to start an attempt's supervisors, away from the hosts in `avoid`."""
 
     @abstractmethod
-    def find_share(self, job: Job, taken: list[pool.Share], *, with_spares: bool) -> pool.Share | None:
-        """Return what the job may have beside the shares that are `taken`, or None if it must wait."""
+    def placer(self, submission: Submission) -> pool.Placer:
+        """Return what decides where the submission's runs go.
+
+        Raises:
+            Refused: They cannot run anywhere.
+        """
 
     def submit(self, submission: Submission) -> Iterator[JobRef]:
-        pool.add(submission, self.find_share)
+        pool.add(submission, self.placer(submission))
         for request in submission.requests:
             yield JobRef(str(request.run.path), submission.token)
 
@@ -68,23 +73,25 @@ class ProcessLauncher(Launcher):
         pool.send_signal(number)
 
     def allocation(self, run: RunDir) -> Allocation:
-        return _ChildAllocation(self, run)
+        given = pool.Given.take() or pool.Given(Share(), owners.this_process(), os.getppid())
+        return self.allocation_of(run, given)
+
+    def allocation_of(self, run: RunDir, given: pool.Given) -> Allocation:
+        """Return the allocation of a controller to which the pool has `given` a share."""
+        return ChildAllocation(self, run, given)
 
 
-class _ChildAllocation(Allocation):
+class ChildAllocation(Allocation):
     """The share that the submitter's pool gave this controller."""
 
-    def __init__(self, launcher: ProcessLauncher, run: RunDir) -> None:
-        self._launcher, self._run = launcher, run
-        given = json.loads(os.environ.pop(pool.SHARE_VARIABLE, "{}"))
-        self._submitter: int = given.get("submitter", os.getppid())
-        self._others_hosts = set(given.get("avoid", []))
+    def __init__(self, launcher: ProcessLauncher, run: RunDir, given: pool.Given) -> None:
+        self._launcher, self._run, self._given = launcher, run, given
 
     def place(self, job: Job, avoid: Set[str]) -> LaunchSpec:
-        return self._launcher.launch_spec(job, self._run, self._others_hosts | avoid)
+        return self._launcher.launch_spec(job, self._run, {*self._given.share.avoid, *avoid})
 
     def is_abandoned(self) -> bool:
-        return os.getppid() != self._submitter
+        return self._given.is_abandoned()
 
 
 def status_of_controller(ref: JobRef) -> JobStatus:
@@ -139,6 +146,8 @@ def warn_of_slurm_keys(job: Job) -> None:
     """Say which of the job's settings have no effect without Slurm."""
     cluster = cluster_of(job)
     unused = [f"cluster.{key}" for key in SLURM_ONLY if getattr(cluster, key)]
+    if limit_bytes(job):
+        unused.remove("cluster.mem_gb")
     if unused:
         warn_once(f"Only cluster=slurm uses {', '.join(unused)}, and this is cluster={cluster.launcher}.")
 

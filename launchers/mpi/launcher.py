@@ -1,29 +1,24 @@
 """Places a job on a list of hosts. No storage need be shared."""
 
-import os
-import re
 from collections.abc import Set
 
 from rankwise.config import hosts
 from rankwise.config.cluster import Cluster, cluster_of
 from rankwise.errors import Refused
-from rankwise.execution.interfaces import LaunchSpec, Submission
+from rankwise.execution.interfaces import Allocation, LaunchSpec, Submission
 from rankwise.job import Job
 from rankwise.results.files import read_record
 from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.supervisor import network
 
-from ..pool import Share
+from .. import pool
+from ..node_client import forwarded_variables
+from ..packing import is_packed
 from ..process import ProcessLauncher, warn_of_slurm_keys, warn_once
+from ..shares import Share
 from . import command as mpirun
-from . import reachability
-
-_OF_THIS_HOST = re.compile(
-    r"(SSH|XDG|DBUS|SLURM|SLURMD|OMPI|PMIX?|PRTE|HYDRA|BASH_FUNC)_.*|RANKWISE_TICKET|"
-    r"DISPLAY|HOSTNAME|HOST|TMPDIR|TMUX|PWD|OLDPWD|SHLVL|KRB5CCNAME|\w+_VISIBLE_DEVICES|_"
-)
-"""The variables that are not passed on to other hosts."""
+from . import pack, reachability
 
 
 class MpiLauncher(ProcessLauncher):
@@ -64,6 +59,8 @@ class MpiLauncher(ProcessLauncher):
         mpirun.command(cluster, slots)
 
     def describe(self, submission: Submission) -> str:
+        if is_packed(submission):
+            return pack.describe(submission)
         jobs = [request.job for request in submission.requests]
         return "\n".join(str(mpirun.command(cluster_of(job), _choose_hosts(job, set()) or {})) for job in jobs)
 
@@ -82,19 +79,43 @@ class MpiLauncher(ProcessLauncher):
             [mpirun.command(cluster, slots)],
             one_host={*slots, *spares} <= {"localhost", network.LOOPBACK},
             expected_hosts=mpirun.hosts_by_rank(cluster, slots),
-            forwarded={name: value for name, value in os.environ.items() if not _OF_THIS_HOST.fullmatch(name)},
+            forwarded=forwarded_variables(),
             offers_sources=True,
             spares=spares,
             spare_command=mpirun.command(cluster, dict.fromkeys(spares, 1)) if spares else None,
         )
 
-    def find_share(self, job: Job, taken: list[Share], *, with_spares: bool) -> Share | None:
+    def prepare_to_pack(self, cluster: Cluster, nodes: int) -> None:
+        """A host's slots are then its cores for trials, and not a trial's ranks."""
+        if cluster.hosts is None and cluster.hostfile is None:
+            return
+        listed = hosts.of(cluster)
+        if nodes > len(listed):
+            raise Refused(f"sweep.pack_nodes is {nodes}, but only {len(listed)} hosts are listed: {', '.join(listed)}.")
+        as_given = [f"{host}:{slots}" if slots else host for host, slots in listed.items()]
+        cluster.pack_hosts = cluster.pack_hosts or as_given
+        cluster.hosts, cluster.hostfile = list(listed), None
+
+    def placer(self, submission: Submission) -> pool.Placer:
+        return pack.start(submission) if is_packed(submission) else _WholeHosts(with_spares=submission.sweep is None)
+
+    def allocation_of(self, run: RunDir, given: pool.Given) -> Allocation:
+        return pack.MpiPackedAllocation(given) if given.is_packed else super().allocation_of(run, given)
+
+
+class _WholeHosts(pool.Placer):
+    """Gives each run hosts that no other has. Only `with_spares` may it move to others when it restarts."""
+
+    def __init__(self, *, with_spares: bool) -> None:
+        self._with_spares = with_spares
+
+    def find_share(self, job: Job, taken: list[Share]) -> Share | None:
         listed = hosts.of(cluster_of(job))
         unusable = {host for share in taken for host in share.hosts} | set(reachability.problems(listed))
         slots = _choose_hosts(job, unusable)
         if slots is None:
             return None
-        avoid = unusable if with_spares else listed.keys() - slots.keys()
+        avoid = unusable if self._with_spares else listed.keys() - slots.keys()
         return Share(hosts=list(slots), avoid=sorted(avoid))
 
 

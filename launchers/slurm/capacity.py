@@ -27,8 +27,8 @@ class _Node:
     gpus: int
 
 
-def check(cluster: Cluster) -> None:
-    """Raise `Refused` if Slurm is not installed here, or has no nodes that the job would fit."""
+def check(cluster: Cluster, pack_nodes: int | None = None) -> None:
+    """Raise `Refused` if Slurm is not installed here, or has no nodes that the job, or its pack, would fit."""
     _require_one_slurm()
     nodes = _all_nodes()
     if not nodes:  # sbatch will say what is wrong, if anything is.
@@ -41,7 +41,10 @@ def check(cluster: Cluster) -> None:
             if name not in partitions:
                 raise Refused(f"There is no partition {name!r} (cluster.partition). {nearest(name, partitions)}")
         nodes = [node for node in nodes if node.partition in wanted]
-    _require_hosts(cluster, list(dict.fromkeys(node.name for node in nodes)), where)
+    names = list(dict.fromkeys(node.name for node in nodes))
+    if (pack_nodes or 0) > len(names):
+        raise Refused(f"sweep.pack_nodes is {pack_nodes}, and {where} has {len(names)} nodes. Ask for fewer.")
+    _require_hosts(cluster, names, where)
     if "overcommit" not in cluster.sbatch:
         _require_size(cluster, nodes, where)
 
@@ -66,7 +69,7 @@ def _require_hosts(cluster: Cluster, names: list[str], where: str) -> None:
     if (cluster.nodes or 1) + cluster.spare_nodes > len(names):
         asked = f"cluster.nodes + cluster.spare_nodes is {cluster.nodes} + {cluster.spare_nodes}"
         raise Refused(f"{asked}, and {where} has {len(names)} nodes. Ask for fewer.")
-    for host in cluster.hosts or []:
+    for host in cluster.hosts or cluster.pack_hosts or []:
         if host not in names:
             raise Refused(f"There is no node {host} in {where} (cluster.hosts). {nearest(host, names[:50])}")
 

@@ -1,5 +1,6 @@
 """Works out why Slurm stopped a job. The signals are the same every time, so only its record and its banners tell."""
 
+import os
 import re
 from pathlib import Path
 
@@ -24,9 +25,9 @@ _BY_BANNER = {"DUE TO TIME LIMIT": _TIME_LIMIT, "DUE TO PREEMPTION": _PREEMPTED,
 
 
 def batch_log_path(run: RunDir, job_id: str) -> Path:
-    """Return the file that a job's batch step prints to. An array task's is in its sweep's directory."""
-    owner = SweepDir(run.path.parent) if "_" in job_id else run
-    return owner.scheduler / f"{job_id}.log"
+    """Return the file that a job's batch step prints to. An array task's or a pack's is in the sweep's directory."""
+    in_sweep = SweepDir(run.path.parent).scheduler / f"{job_id}.log"
+    return in_sweep if "_" in job_id or os.path.exists(in_sweep) else run.scheduler / f"{job_id}.log"
 
 
 def batch_log(run: RunDir, job_id: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence, Set
 
 from rankwise.config import hosts
 from rankwise.config.cluster import Cluster, cluster_of
+from rankwise.config.sweep import sweep_of
 from rankwise.errors import Refused
 from rankwise.execution import owners
 from rankwise.execution.interfaces import (
@@ -27,8 +28,10 @@ from rankwise.formatting import counted
 from rankwise.job import Job
 from rankwise.results.layout import AttemptDir, RunDir, SweepDir
 
+from .. import pool
+from ..packing import is_packed
 from ..process import warn_once
-from . import arrays, capacity, client, interruptions, sbatch_options
+from . import arrays, capacity, client, interruptions, packs, sbatch_options
 from .allocation import SlurmAllocation, srun
 
 logger = logging.getLogger("rankwise.launchers")
@@ -52,9 +55,16 @@ class SlurmLauncher(Launcher):
         sbatch_options.options(cluster)
         return cluster.nodes * cluster.ranks_per_node
 
+    def prepare_to_pack(self, cluster: Cluster, nodes: int) -> None:
+        if cluster.hosts or cluster.hostfile:
+            cluster.pack_hosts = list(hosts.of(cluster))
+            cluster.hosts = cluster.hostfile = None
+        if len(cluster.pack_hosts or []) > nodes:
+            raise Refused(f"sweep.pack_nodes is {nodes}, but Slurm would use all of cluster.hosts.")
+
     def check(self, job: Job) -> None:
         cluster = cluster_of(job)
-        capacity.check(cluster)
+        capacity.check(cluster, sweep_of(job).pack_nodes)
         if sbatch_options.asks_for_gpus_without_cpus(cluster):
             warn_once(
                 "The job asks for GPUs and not for CPUs, so each rank may get one core for itself, its data workers "
@@ -69,6 +79,8 @@ class SlurmLauncher(Launcher):
             cluster = cluster_of(request.job)
             command = srun(cluster, overlap=bool(request.job.run.max_restarts or cluster.spare_nodes))
             return f"{script.for_run(request, 'TOKEN').text}# That program hosts the hub, and runs:\n# {command}"
+        if is_packed(submission):
+            return f"{script.for_pack(submission, 'TOKEN').text}# That program runs as many trials at once as fit."
         texts = []
         for array in arrays.for_submission(submission):
             after = None if array.after is None else "EARLIER"
@@ -76,6 +88,8 @@ class SlurmLauncher(Launcher):
         return "\n".join(texts)
 
     def submit(self, submission: Submission) -> Iterator[JobRef]:
+        if is_packed(submission):
+            return _submit_pack(submission)
         if submission.sweep:
             return _submit_arrays(submission, submission.sweep)
         return (_submit_run(request, submission.token) for request in submission.requests)
@@ -90,7 +104,7 @@ class SlurmLauncher(Launcher):
 
     def cancel(self, refs: Sequence[JobRef]) -> None:
         try:
-            found = list(_with_job_ids(refs).values())
+            found = packs.without_needed_packs(list(_with_job_ids(refs).values()))
             elsewhere = [ref for ref in found if not client.is_here(ref)]
             if found and not elsewhere:
                 client.ask("scancel", "--quiet", "--", *_as_ranges([ref.job_id for ref in found if ref.job_id]))
@@ -113,7 +127,8 @@ class SlurmLauncher(Launcher):
             client.exclude(ref.job_id, sorted(hosts))
 
     def allocation(self, run: RunDir) -> Allocation:
-        return SlurmAllocation(run)
+        given = pool.Given.take()
+        return packs.SlurmPackedAllocation(run, given) if given else SlurmAllocation(run)
 
 
 def _submit_run(request: Request, token: str) -> JobRef:
@@ -122,6 +137,17 @@ def _submit_run(request: Request, token: str) -> JobRef:
     job_id = script.for_run(request, token).send()
     logger.info("Submitted Slurm job %s.", job_id)
     return JobRef(str(request.run.path), token, job_id, _cluster_name())
+
+
+def _submit_pack(submission: Submission) -> Iterator[JobRef]:
+    from . import script
+
+    packs.record(submission)
+    job_id = script.for_pack(submission, submission.token).send()
+    logger.info("Submitted Slurm job %s, for %s.", job_id, counted(len(submission.requests), "trial"))
+    cluster = _cluster_name()
+    for request in submission.requests:
+        yield JobRef(str(request.run.path), submission.token, job_id, cluster)
 
 
 def _submit_arrays(submission: Submission, sweep: SweepDir) -> Iterator[JobRef]:

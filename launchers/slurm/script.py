@@ -1,5 +1,6 @@
 """Writes a job's batch script, and gives it to sbatch."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -15,7 +16,7 @@ from rankwise.job import Job
 from rankwise.secrets import PREFIX, Secrets
 from rankwise.supervisor.processes import python
 
-from . import TOKEN_VARIABLE, client, sbatch_options
+from . import TOKEN_VARIABLE, client, packs, sbatch_options
 from .arrays import Array
 from .submitit_adapter import batch_script
 
@@ -30,7 +31,14 @@ class Script:
     """A batch script that runs our batch program."""
 
     def __init__(
-        self, job: Job, folder: Path, token: str, arguments: list[str], secrets: Secrets, options: dict[str, Any]
+        self,
+        job: Job,
+        folder: Path,
+        token: str,
+        arguments: list[str],
+        secrets: Secrets,
+        options: dict[str, Any],
+        program: str = "launchers.slurm.batch",
     ) -> None:
         """Write the script's text.
 
@@ -41,6 +49,7 @@ class Script:
             arguments: Those of the batch program.
             secrets: What the job is given in its environment.
             options: sbatch's options besides those of `cluster`. `output` is a name in `folder`.
+            program: The batch program's module.
         """
         if re.search(r"[%\\\n\r]", str(folder)):
             raise Refused(f"Slurm would misread the %, \\ or line break in {folder.parent}. Choose another run.dir.")
@@ -55,7 +64,7 @@ class Script:
             setup = [f'eval "${_SETUP_VARIABLE}"  # cluster.setup holds a secret, so it travels in the environment.']
         if "oom-kill-step" not in self._options:  # srun has no such option before 24.11, and ignores the variable.
             setup = [_OUTLIVE_OOM, *setup]
-        command = "exec " + shlex.join(python("launchers.slurm.batch", *arguments))
+        command = "exec " + shlex.join(python(program, *arguments))
         self.text = batch_script(command, self._options, [_IGNORE_EARLY_WARNING, *setup], folder)
 
     def send(self) -> str:
@@ -116,6 +125,16 @@ def for_array(submission: Submission, array: Array, token: str, after: str | Non
         options["dependency"] = f"afterany:{after},{own}" if own else f"afterany:{after}"
     variables = {name: value for job in jobs for name, value in job.secrets().variables.items()}
     return Script(jobs[0], sweep.scheduler, token, [str(sweep.path), token], Secrets(variables), options)
+
+
+def for_pack(submission: Submission, token: str) -> Script:
+    """Return the script of a packed sweep."""
+    sweep, first = submission.sweep, submission.requests[0].job
+    assert sweep
+    whole = dataclasses.replace(first, config={**first.config, "cluster": vars(packs.whole_nodes(submission))})
+    variables = {name: value for each in submission.requests for name, value in each.job.secrets().variables.items()}
+    arguments, options = [str(sweep.path), token], {"output": "%j.log"}
+    return Script(whole, sweep.scheduler, token, arguments, Secrets(variables), options, "launchers.slurm.pack")
 
 
 def job_id_in(printed: str) -> str | None:

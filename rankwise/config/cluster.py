@@ -26,6 +26,8 @@ class Cluster:
     cpus_per_rank: int | None = None
     hosts: list[str] | str | None = None
     hostfile: str | None = None
+    pack_hosts: list[str] | None = None
+    """Filled in for a packed sweep: the hosts as they were listed, since `hosts` then describes one trial."""
     interface: str | None = None
     mpi: bool | None = None
     """Whether the program uses MPI itself. By default, whether it imports mpi4py or links an MPI library."""

@@ -185,7 +185,7 @@ class Controller:
 
         signals_before = len(self._signals.ending)
         while record := self._own_record():
-            if _patiently(self._store.mark_requeued, record):
+            if _patiently(self._store.mark_requeued, record, self._allocation.requeue_owner):
                 self._allocation.requeue(avoid, give_up)
                 return
 

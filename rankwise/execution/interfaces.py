@@ -11,10 +11,11 @@ import shlex
 import signal
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, NoReturn
+from typing import IO, TYPE_CHECKING, Literal, NoReturn, Protocol
 
+from rankwise.errors import Refused
 from rankwise.results.layout import AttemptDir, RunDir, SweepDir
 
 if TYPE_CHECKING:  # `--help` imports this module, and must stay quick.
@@ -99,6 +100,16 @@ def supervisor_command(rank_variable: str, *options: str, prefix: Sequence[str] 
     return [*prefix, sys.executable, "-P", "-m", "rankwise.supervisor", rank_variable, *options]
 
 
+class Process(Protocol):
+    """What an attempt needs of a process that it has started. `subprocess.Popen` has it."""
+
+    def poll(self) -> int | None:
+        """Return its exit status, or None while it runs."""
+
+    def terminate(self) -> None:
+        """Ask it to end."""
+
+
 @dataclass
 class Command:
     """A process that starts one supervisor or many."""
@@ -108,6 +119,8 @@ class Command:
     reads_stdin: bool = False
     is_supervisor: bool = False
     """It is a supervisor itself, and so notices the controller's death. Any other command is sent SIGTERM then."""
+    start: Callable[[Mapping[str, str], IO[bytes]], Process] | None = None
+    """Starts it in some other way than by `argv`, given further variables and the log for what it prints."""
     launcher: str = ""
     """Its name for a verdict, such as "mpirun", if it is a program that starts processes on other hosts."""
 
@@ -145,6 +158,8 @@ class Allocation(ABC):
     cluster: str | None = None
     restarts = 0
     """How often the scheduler has put this job back in its queue."""
+    requeue_owner: Owner | None = None
+    """The process that holds the queue, if that is not a scheduler's."""
     requeues = False
     """Whether the job can go back in a scheduler's queue, through `requeue`."""
 
@@ -263,6 +278,14 @@ class Launcher(JobTracker):
         Raises:
             Refused: The settings contradict each other.
         """
+
+    def prepare_to_pack(self, cluster: Cluster, nodes: int) -> None:
+        """Adjust a trial's `cluster`, before `resolve`, to a sweep that is packed on so many nodes.
+
+        Raises:
+            Refused: The launcher cannot pack trials, or not on so many nodes.
+        """
+        raise Refused(f"cluster={cluster.launcher} cannot pack trials. Leave out sweep.pack_nodes.")
 
     def check(self, job: Job) -> None:
         """Raise `Refused` if this machine or cluster could never start the job. A dry run does not call this."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from rankwise.execution.interfaces import Command
+from rankwise.execution.interfaces import Command, Process
 from rankwise.supervisor import linux
 from rankwise.supervisor.protocol import TICKET_VARIABLE, Ticket
 
@@ -18,7 +18,7 @@ class Launch:
     def __init__(self, commands: Sequence[Command], *, attached: bool = False) -> None:
         self._commands = commands
         self._attached = attached
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[Process] = []
 
     def start(self, ticket: Ticket, log: Path) -> None:
         """Start the commands, with `ticket` for their supervisors and `log` for what they print.
@@ -33,8 +33,8 @@ class Launch:
 
     @property
     def pids(self) -> set[int]:
-        """The ids of the processes that were started."""
-        return {process.pid for process in self._processes}
+        """The ids of the processes that were started as children of this one."""
+        return {process.pid for process in self._processes if isinstance(process, subprocess.Popen)}
 
     def exit_statuses(self) -> list[int]:
         """Return the statuses of the processes that have exited."""
@@ -49,7 +49,9 @@ class Launch:
         for process in self._processes:
             process.terminate()
 
-    def _spawn(self, command: Command, ticket: Ticket, log: IO[bytes]) -> subprocess.Popen[bytes]:
+    def _spawn(self, command: Command, ticket: Ticket, log: IO[bytes]) -> Process:
+        if command.start:
+            return command.start({TICKET_VARIABLE: ticket.encode()}, log)
         output = None if self._attached else log
         return subprocess.Popen(
             command.argv,

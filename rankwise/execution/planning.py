@@ -149,7 +149,7 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     launcher = registry.get(cluster.launcher)
     run = schema.load(Run, config.get("run"), "run")
     staging = staging_plan(config, cwd)
-    schema.load(Sweep, config.get("sweep"), "sweep")
+    sweep = schema.load(Sweep, config.get("sweep"), "sweep")
     if os.environ.get("RANKWISE_SIGNATURES"):
         from rankwise.diagnosis import signatures
 
@@ -174,6 +174,8 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     if invocation.attached_ranks:
         world_size = _attached_size(invocation.attached_ranks, cluster, run)
     else:
+        if sweep.pack_nodes:
+            _prepare_to_pack(launcher, cluster, sweep.pack_nodes)
         world_size = _launched_size(launcher, workflow, cluster)
         if launcher.runs_here:
             require_sources(staging)
@@ -213,6 +215,16 @@ def _warn_of_ignored_variable(name: str) -> None:
 def _has_slots(cluster: Cluster) -> bool:
     """Return whether the user's list of hosts says how many ranks go on them."""
     return bool(cluster.hosts or cluster.hostfile) and any(hosts.of(cluster).values())
+
+
+def _prepare_to_pack(launcher: Launcher, cluster: Cluster, pack_nodes: int) -> None:
+    """Make `cluster` describe one trial of a packed sweep, which by default has one node."""
+    cluster.nodes = cluster.nodes or 1
+    if cluster.nodes > pack_nodes:
+        raise Refused(f"A trial has cluster.nodes={cluster.nodes}, which is more than sweep.pack_nodes={pack_nodes}.")
+    if cluster.spare_nodes:
+        raise Refused("A packed sweep uses all its nodes. Leave out cluster.spare_nodes, and raise sweep.pack_nodes.")
+    launcher.prepare_to_pack(cluster, pack_nodes)
 
 
 def _launched_size(launcher: Launcher, workflow: Workflow, cluster: Cluster) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rankwise.config.cluster import cluster_of
+from rankwise.config.sweep import sweep_of
 from rankwise.job import Job
 from rankwise.results.files import read_record
 from rankwise.results.layout import AttemptDir, RunDir
@@ -27,11 +28,20 @@ class Outcome:
     """The verdict's hosts fell silent or died while data was staged."""
     resumable: bool = False
     """The job has `run.resumable`."""
+    packed: bool = False
+    """The job is a trial of a packed sweep, so neither its time limit nor its nodes are its own."""
 
     @property
     def needs_more_time(self) -> bool:
         """Whether the attempt ran out of time, and the program can go on in another."""
-        return self.took_the_warning or (self.resumable and self.verdict.kind == "time_limit")
+        may_be_cut_off = self.resumable or self.packed
+        return self.took_the_warning or (may_be_cut_off and self.verdict.kind == "time_limit")
+
+    @property
+    def is_requeued(self) -> bool:
+        """Whether the next attempt counts against `run.max_requeues`, and not against `run.max_restarts`."""
+        lost_a_node = self.verdict.kind == "node_failure" or self.lost_in_staging
+        return self.needs_more_time or (self.packed and lost_a_node)
 
     @property
     def bad_hosts(self) -> list[str]:
@@ -61,11 +71,12 @@ def decide(history: list[Outcome], max_restarts: int, max_requeues: int, spare_n
         return Decision(False)
     if last.verdict.kind == "preempted":
         return Decision(True, "Preempted: the job goes back in the queue.", avoid, allocation_is_ending=True)
-    if last.needs_more_time:
-        requeues = sum(outcome.needs_more_time for outcome in history)
+    if last.is_requeued:
+        requeues = sum(outcome.is_requeued for outcome in history)
         if requeues > max_requeues:
             return Decision(False, f"It is not requeued again: run.max_requeues is {max_requeues}.")
-        return Decision(True, f"Out of time: requeue {requeues} of {max_requeues}.", avoid, allocation_is_ending=True)
+        cause = "Out of time" if last.needs_more_time else "A node was lost"
+        return Decision(True, f"{cause}: requeue {requeues} of {max_requeues}.", avoid, allocation_is_ending=True)
 
     failures = _failures(history)
     if len(failures) <= max_restarts:
@@ -133,7 +144,7 @@ def suspect_hosts(history: list[Outcome]) -> list[str]:
 
 
 def _failures(history: list[Outcome]) -> list[Outcome]:
-    return [each for each in history if each.verdict.kind != "preempted" and not each.needs_more_time]
+    return [each for each in history if each.verdict.kind != "preempted" and not each.is_requeued]
 
 
 def _failed_hosts(history: list[Outcome]) -> list[str]:
@@ -150,6 +161,7 @@ def _outcome(job: Job, attempt: AttemptDir, verdict: Verdict) -> Outcome:
         took_the_warning=verdict.kind == "time_limit" and _took_the_warning(attempt),
         lost_in_staging=verdict.kind == "staging" and _lost_a_host(attempt, verdict),
         resumable=job.run.resumable,
+        packed=sweep_of(job).pack_nodes is not None,
     )
 
 

@@ -26,7 +26,7 @@ from rankwise.job import Job
 from rankwise.results import reserve
 from rankwise.results.files import parse_record, read_json, read_record, read_whole, write_atomically, write_json
 from rankwise.results.layout import AttemptDir, RunDir
-from rankwise.results.records import RunRecord, State
+from rankwise.results.records import Owner, RunRecord, State
 from rankwise.results.verdict import Verdict
 
 if TYPE_CHECKING:
@@ -162,12 +162,15 @@ class RunStore:
             )
         return attempt
 
-    def mark_requeued(self, expected: RunRecord) -> bool:
-        """Make a running run pending, as its job goes back in the queue. Return False if the record has changed."""
+    def mark_requeued(self, expected: RunRecord, owner: Owner | None = None) -> bool:
+        """Make a running run pending, as its job goes back in the queue. Return False if the record has changed.
+
+        `owner` is the process that holds the queue, if that is not a scheduler's.
+        """
         with self.locked():
             if expected.state != "running" or self.read() != expected:
                 return False
-            self._write(expected, state="pending", owner=None)
+            self._write(expected, state="pending", owner=owner)
         return True
 
     def request_cancel(self) -> RunRecord:

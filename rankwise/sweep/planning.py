@@ -24,6 +24,8 @@ from rankwise.results.layout import SweepDir
 from rankwise.results.sweep import SweepRecord, Trial
 
 _SAME_FOR_ALL = ("run.dir", "run.name", "run.after", "run.wait", "run.dry", "sweep.")
+_SHAPE = ("nodes", "ranks_per_node", "cpus_per_rank", "gpus_per_node", "mem_gb", "mpi", "mpi_library", "hosts")
+"""The `cluster` keys that describe one trial of a packed sweep. The others describe the nodes that all share."""
 
 
 @dataclass
@@ -39,7 +41,7 @@ class PlannedSweep:
         """Put trials together as a sweep in `path`.
 
         Raises:
-            Refused: They differ in their launcher, or in a secret.
+            Refused: They differ in their launcher, in a secret, or in the nodes that they are packed on.
         """
         trials, jobs = [trial for trial, _ in planned], [job for _, job in planned]
         _require_same_secrets(jobs)
@@ -47,6 +49,8 @@ class PlannedSweep:
         if len(launchers) > 1:
             raise Refused("The trials of one sweep must have one launcher. Start a sweep for each cluster.")
         sweep, settings = SweepDir(path), schema.load(Sweep, jobs[0].config["sweep"], "sweep")
+        if settings.pack_nodes:
+            _require_same_nodes(jobs)
         record = SweepRecord(
             trials=trials,
             name=jobs[0].name,
@@ -141,6 +145,17 @@ def _require_same_secrets(jobs: list[Job]) -> None:
             if secrets.setdefault(name, value) != value:
                 raise Refused(
                     f"A secret ({name}) differs between trials, and none can be stored. Start a sweep for each."
+                )
+
+
+def _require_same_nodes(jobs: list[Job]) -> None:
+    first = jobs[0].config["cluster"]
+    for job in jobs:
+        for key, value in job.config["cluster"].items():
+            if key not in _SHAPE and value != first[key]:
+                raise Refused(
+                    f"cluster.{key.removeprefix('pack_')} differs between trials, and with sweep.pack_nodes they "
+                    "share their nodes. Start a sweep for each value."
                 )
 
 

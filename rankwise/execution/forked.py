@@ -1,0 +1,31 @@
+"""The fork server of a sweep's controllers: `python -m rankwise.execution.forked SOCKET LAUNCHER`.
+
+It does once what each controller would otherwise do for itself: the imports, and compiling the report.
+"""
+
+import gc
+import importlib
+import os
+import sys
+
+from rankwise.execution import conclusion, controller, registry
+from rankwise.results.layout import RunDir
+from rankwise.supervisor import fork_server
+
+_IMPORTED_ON_USE = ("filelock", "psutil", "rankwise.code.restore", "rankwise.diagnosis.render")
+
+
+def main(descriptor: str, launcher: str) -> int:
+    """Serve orders. This returns only in a controller, with its exit status."""
+    gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
+    for name in _IMPORTED_ON_USE:
+        importlib.import_module(name)
+    registry.get(launcher)
+    conclusion.load_ahead()
+    run_dir, token = fork_server.serve(int(descriptor))
+    return controller.main(RunDir(run_dir), token)
+
+
+if __name__ == "__main__":
+    # Everything is on disk. Leaving at once spares the wait for zmq's threads and the interpreter's clean-up.
+    os._exit(main(*sys.argv[1:]))

@@ -1,0 +1,79 @@
+"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET [PRELOAD ...]`.
+
+Each supervisor forks its rank before it has a thread or a socket. So the rank starts with the modules of
+`run.preload` imported, and with nothing else of the supervisor's but its modules.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import sys
+
+from rankwise.secrets import PREFIX
+from rankwise.supervisor import __main__ as supervisor
+from rankwise.supervisor import fork_server, signals
+from rankwise.supervisor.child import RankProcess
+from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
+from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE
+from rankwise.supervisor.rank import bootstrap, preload
+
+_SUPERVISORS_OWN = (TICKET_VARIABLE, FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE)
+_IMPORTED_ON_USE = ("rankwise.code.restore", "rankwise.supervisor.rank.calling", "encodings.idna")
+_COLLECTION_THRESHOLDS = gc.get_threshold()
+
+
+def _preload(descriptor: str, modules: list[str]) -> dict[str, str]:
+    """Import the modules, and return the variables that they set. If one fails, start again without any."""
+    before = dict(os.environ)
+    try:
+        preload.import_modules(modules)
+    except preload.PreloadFailed as error:
+        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor]
+        os.execve(sys.executable, argv, {**before, PRELOAD_PROBLEM_VARIABLE: str(error)})
+    return {name: value for name, value in os.environ.items() if before.get(name) != value}
+
+
+def _reseed() -> None:
+    """Seed the generators that a library seeds as it is imported, or every rank would draw the same numbers.
+
+    Python's own `random` does this by itself.
+    """
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+
+
+def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]) -> None:
+    """Run the bootstrap as a new Python would. The interpreter then exits in the usual way."""
+    for name in list(os.environ):
+        if name.startswith(PREFIX) or name in _SUPERVISORS_OWN:
+            del os.environ[name]
+    os.environ.update(set_by_imports, PYTHONUNBUFFERED="1")
+    _reseed()
+    gc.set_threshold(*_COLLECTION_THRESHOLDS)
+    bootstrap.main(*arguments)
+
+
+def main(descriptor: str, *modules: str) -> None:
+    """Serve orders. This returns only in a rank whose program has ended."""
+    gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
+    for name in _IMPORTED_ON_USE:
+        importlib.import_module(name)
+    set_by_imports = _preload(descriptor, list(modules))
+    problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
+    arguments = fork_server.serve(int(descriptor))
+
+    signals.absorb_warnings()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
+    if problem:
+        os.environ[PRELOAD_PROBLEM_VARIABLE] = problem
+    forked = RankProcess.fork()
+    if isinstance(forked, RankProcess):
+        os._exit(supervisor.main(*arguments, waiting=forked))
+    _become_rank(forked, set_by_imports)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
