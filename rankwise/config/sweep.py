@@ -36,4 +36,4 @@ class Sweep:
 
 def sweep_of(job: Job) -> Sweep:
     """Return a job's `sweep` section."""
-    return schema.load(Sweep, job.config.get("sweep"), "sweep", ignore_unknown=True)
+    return schema.load(Sweep, job.config.get("sweep") or {}, "sweep", ignore_unknown=True)
