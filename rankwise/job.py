@@ -39,6 +39,8 @@ class Run:
     dir: str | None = None
     name: str | None = None
     """By default, the workflow's."""
+    after: list[str] = field(default_factory=list)
+    """The runs that must succeed before this one starts. In a job they are absolute paths."""
     wait: bool = True
     dry: bool = False
     max_restarts: int = 0

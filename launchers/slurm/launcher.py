@@ -71,6 +71,16 @@ class SlurmLauncher(Launcher):
                 "and NCCL. Set cluster.cpus_per_rank, for example to 8."
             )
 
+    def rehearse(self, request: Request) -> None:
+        from . import script
+
+        cluster = cluster_of(request.job)
+        if cluster.sbatch or cluster.account:  # `check` has seen to the other options.
+            script.for_run(request, "TOKEN").rehearse()
+
+    def can_wait_for(self, ref: JobRef) -> bool:
+        return ref.job_id is not None and client.is_here(ref)
+
     def describe(self, submission: Submission) -> str:
         from . import script
 
@@ -78,7 +88,8 @@ class SlurmLauncher(Launcher):
             (request,) = submission.requests
             cluster = cluster_of(request.job)
             command = srun(cluster, overlap=bool(request.job.run.max_restarts or cluster.spare_nodes))
-            return f"{script.for_run(request, 'TOKEN').text}# That program hosts the hub, and runs:\n# {command}"
+            text = script.for_run(request, "TOKEN", submission.after).text
+            return f"{text}# That program hosts the hub, and runs:\n# {command}"
         if is_packed(submission):
             return f"{script.for_pack(submission, 'TOKEN').text}# That program runs as many trials at once as fit."
         texts = []
@@ -92,7 +103,7 @@ class SlurmLauncher(Launcher):
             return _submit_pack(submission)
         if submission.sweep:
             return _submit_arrays(submission, submission.sweep)
-        return (_submit_run(request, submission.token) for request in submission.requests)
+        return (_submit_run(request, submission) for request in submission.requests)
 
     def poll(self, refs: Sequence[JobRef]) -> dict[JobRef, JobStatus]:
         # Before Slurm is asked: a submitter that is found dead afterwards may have got its job in meanwhile.
@@ -131,12 +142,12 @@ class SlurmLauncher(Launcher):
         return packs.SlurmPackedAllocation(run, given) if given else SlurmAllocation(run)
 
 
-def _submit_run(request: Request, token: str) -> JobRef:
+def _submit_run(request: Request, submission: Submission) -> JobRef:
     from . import script
 
-    job_id = script.for_run(request, token).send()
+    job_id = script.for_run(request, submission.token, submission.after).send()
     logger.info("Submitted Slurm job %s.", job_id)
-    return JobRef(str(request.run.path), token, job_id, _cluster_name())
+    return JobRef(str(request.run.path), submission.token, job_id, _cluster_name())
 
 
 def _submit_pack(submission: Submission) -> Iterator[JobRef]:

@@ -6,12 +6,13 @@ import os
 import re
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rankwise.config.cluster import cluster_of
 from rankwise.errors import Refused
-from rankwise.execution.interfaces import NoAnswer, Request, Submission
+from rankwise.execution.interfaces import JobRef, NoAnswer, Request, Submission
 from rankwise.job import Job
 from rankwise.secrets import PREFIX, Secrets
 from rankwise.supervisor.processes import python
@@ -22,6 +23,7 @@ from .submitit_adapter import batch_script
 
 logger = logging.getLogger("rankwise.launchers")
 
+_REHEARSAL_TIMEOUT_S = 20
 _SETUP_VARIABLE = f"{PREFIX}SETUP"
 _IGNORE_EARLY_WARNING = "trap '' USR1 USR2  # A time warning must not kill the job before its program has a handler."
 _OUTLIVE_OOM = "export SLURM_OOM_KILL_STEP=0  # Supervisors must outlive a rank that runs out of memory."
@@ -98,6 +100,26 @@ class Script:
             logger.debug("%s keeps its name: %s", path, error)
         return job_id
 
+    def rehearse(self) -> None:
+        """Raise `Refused` if Slurm calls one of the options invalid.
+
+        Its other objections are ignored, as --test-only also fails for a job that would merely have to wait.
+        """
+        try:
+            done = subprocess.run(
+                ["sbatch", "--test-only"],
+                env=sbatch_options.environment(self._options),
+                input=os.fsencode(self.text),
+                capture_output=True,
+                timeout=_REHEARSAL_TIMEOUT_S,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            logger.debug("The job is not rehearsed: %s", error)
+            return
+        objection = " ".join(os.fsdecode(done.stderr).split())
+        if done.returncode and re.search("invalid|unrecognized option", objection, re.I):
+            raise Refused(f"Slurm refused the job: {objection}")
+
     def _find_in_queue(self) -> str | None:
         """Return the job's id, if Slurm has it after all. A busy controller may accept a job, and answer too late."""
         try:
@@ -108,10 +130,11 @@ class Script:
             return None
 
 
-def for_run(request: Request, token: str) -> Script:
-    """Return the script of a single run."""
+def for_run(request: Request, token: str, after: Sequence[JobRef] = ()) -> Script:
+    """Return the script of a single run, which waits for the jobs `after` to succeed."""
     job, run = request.job, request.run
-    return Script(job, run.scheduler, token, [str(run.path)], job.secrets(), {"output": "%j.log"})
+    options = {"output": "%j.log", **dependency(job, after)}
+    return Script(job, run.scheduler, token, [str(run.path)], job.secrets(), options)
 
 
 def for_array(submission: Submission, array: Array, token: str, after: str | None) -> Script:
@@ -120,9 +143,7 @@ def for_array(submission: Submission, array: Array, token: str, after: str | Non
     assert sweep
     jobs = [request.job for request in submission.requests if request.run.path.name in trials]
     options = {"array": f"0-{len(jobs) - 1}%{array.max_parallel}", "output": "%A_%a.log"}
-    if after:
-        own = cluster_of(jobs[0]).sbatch.get("dependency")
-        options["dependency"] = f"afterany:{after},{own}" if own else f"afterany:{after}"
+    options |= dependency(jobs[0], submission.after, after)
     variables = {name: value for job in jobs for name, value in job.secrets().variables.items()}
     return Script(jobs[0], sweep.scheduler, token, [str(sweep.path), token], Secrets(variables), options)
 
@@ -133,8 +154,25 @@ def for_pack(submission: Submission, token: str) -> Script:
     assert sweep
     whole = dataclasses.replace(first, config={**first.config, "cluster": vars(packs.whole_nodes(submission))})
     variables = {name: value for each in submission.requests for name, value in each.job.secrets().variables.items()}
-    arguments, options = [str(sweep.path), token], {"output": "%j.log"}
+    arguments, options = [str(sweep.path), token], {"output": "%j.log", **dependency(first, submission.after)}
     return Script(whole, sweep.scheduler, token, arguments, Secrets(variables), options, "launchers.slurm.pack")
+
+
+def dependency(job: Job, to_succeed: Sequence[JobRef], to_end: str | None = None) -> dict[str, str]:
+    """Return sbatch's options that make `job` wait for other jobs, besides any that the user has named.
+
+    A job keeps its id through restarts and requeues, and Slurm looks only at how it finally ends.
+    """
+    options, conditions = {}, []
+    if to_succeed:
+        conditions.append(":".join(["afterok", *dict.fromkeys(str(ref.job_id) for ref in to_succeed)]))
+        options["kill-on-invalid-dep"] = "yes"  # By default the job would stay pending for ever after a failure.
+    if to_end:
+        conditions.append(f"afterany:{to_end}")
+    own = sbatch_options.options(cluster_of(job)).get("dependency")
+    if conditions:
+        options["dependency"] = ",".join([*conditions, str(own)] if own else conditions)
+    return options
 
 
 def job_id_in(printed: str) -> str | None:

@@ -50,6 +50,8 @@ class Submission:
     max_parallel: int = 64
     foreground: bool = False
     """A user's command follows this one run, so rank 0 may read that command's standard input."""
+    after: Sequence[JobRef] = ()
+    """Jobs that must succeed before any of these starts. The launcher has said that it `can_wait_for` each."""
 
     def controller_command(self, request: Request) -> list[str]:
         """Return the command that runs `request`. It needs the variables of `request.job.secrets().variables`."""
@@ -289,6 +291,19 @@ class Launcher(JobTracker):
 
     def check(self, job: Job) -> None:
         """Raise `Refused` if this machine or cluster could never start the job. A dry run does not call this."""
+
+    def rehearse(self, request: Request) -> None:
+        """Raise `Refused` if the scheduler says that it would reject the request. Nothing is submitted.
+
+        A pipeline asks this of every step before it submits the first.
+        """
+
+    def can_wait_for(self, ref: JobRef) -> bool:
+        """Return whether a job can be made to wait for `ref`, an unfinished job of this launcher's.
+
+        If it cannot, the submitter does the waiting, and only then calls `submit`.
+        """
+        return False
 
     @abstractmethod
     def describe(self, submission: Submission) -> str:

@@ -119,7 +119,7 @@ class RunStore:
         """Store a new job as pending. The directory must have been claimed."""
         self._save_job(job)
         record = RunRecord(name=job.name, launcher=launcher, world_size=job.world_size, created=time.time())
-        self._write(record, submission=token, owner=owners.this_process())
+        self._write(record, submission=token, after=job.run.after, owner=owners.this_process())
 
     def mark_submitted(self, ref: JobRef) -> bool:
         """Store the scheduler's id of a job. Return False if the run no longer wants that job."""
@@ -210,7 +210,9 @@ class RunStore:
                 state="pending",
                 submission=token,
                 owner=owners.this_process(),
+                name=job.name,
                 launcher=launcher,
+                after=job.run.after,
                 world_size=job.world_size,
                 first_attempt=first_attempt,
                 resumed=expected.resumed | {str(first_attempt): time.time()},

@@ -42,6 +42,8 @@ class RunRecord:
     """The scheduler's count when the last attempt began. If it has grown since, that attempt is over."""
     cancelled: bool = False
     """`rankwise cancel` has asked for it to end: no further attempt may start."""
+    after: list[str] = field(default_factory=list)
+    """The directories of the runs that must succeed before it starts."""
     created: float = 0
     ended: float | None = None
     owner: "Owner | None" = None
@@ -51,6 +53,11 @@ class RunRecord:
     @property
     def finished(self) -> bool:
         return self.state not in ("pending", "running")
+
+    @property
+    def is_unstarted(self) -> bool:
+        """Whether it is pending, and has had no attempt since it was last submitted."""
+        return self.state == "pending" and self.attempts < self.first_attempt
 
 
 @dataclass(frozen=True)
