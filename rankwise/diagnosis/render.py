@@ -12,9 +12,14 @@ _SHORTEST_PART_S = 0.05
 _CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x1f\x7f-\x9f]")
 
 
+def without_controls(text: str) -> str:
+    """Return `text` with a space for each character or sequence that would steer a terminal."""
+    return _CONTROLS.sub(" ", text)
+
+
 def columns(rows: list[list[str]]) -> str:
     """Lay out rows of cells as a table, without any control character."""
-    plain = [[_CONTROLS.sub(" ", cell) for cell in row] for row in rows]
+    plain = [list(map(without_controls, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*plain, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in plain)
 
@@ -70,6 +75,7 @@ def render(verdict: Verdict, report: str | None = None, title: str | None = None
     ending = [f"  {note}" for note in verdict.notes[:_MOST_NOTES]]
     if verdict.next_step:
         ending.append(f"  Next: {verdict.next_step}")
+    ending += [f"  Advice: {line}" for line in verdict.advice]
     if report:
         ending.append(f"  Everything: {report}")
     if verdict.time:
@@ -77,4 +83,4 @@ def render(verdict: Verdict, report: str | None = None, title: str | None = None
     beginning = [title or headline(verdict), f"  {verdict.summary}"]
     evidence = [f"    {line}" for line in verdict.evidence if line not in verdict.summary]
     room = MOST_LINES - len(beginning) - len(ending)
-    return "\n".join(_CONTROLS.sub(" ", line) for line in [*beginning, *evidence[:room], *ending])
+    return "\n".join(map(without_controls, [*beginning, *evidence[:room], *ending]))

@@ -27,14 +27,25 @@ def read_timings(attempt: AttemptDir) -> dict[int, Timing]:
     return {rank: record for rank, record in records.items() if record and record.steps > 0}
 
 
-def straggler_note(timings: dict[int, Timing], hosts: list[str]) -> str | None:
-    """Return a sentence on the slowest of the persistently slow ranks, if there is any. `hosts` is by rank."""
-    timings = {rank: timing for rank, timing in timings.items() if timing.steps > 0 and timing.window_steps > 0}
+def slow_ranks(timings: dict[int, Timing]) -> dict[int, float]:
+    """Return the seconds that each persistently slow rank has lost."""
+    timings = _with_windows(timings)
     if len(timings) < 2:
-        return None
+        return {}
     slow = _slow_ranks(timings, _SLOW_IN_SHORT_RUN, with_starvation=False)
     if min(each.compute_s + each.data_s + each.wait_s for each in timings.values()) >= _LONG_RUN_S:
         slow |= _slow_ranks(timings, _SLOW_IN_LONG_RUN, with_starvation=True)
+    return slow
+
+
+def _with_windows(timings: dict[int, Timing]) -> dict[int, Timing]:
+    return {rank: timing for rank, timing in timings.items() if timing.steps > 0 and timing.window_steps > 0}
+
+
+def straggler_note(timings: dict[int, Timing], hosts: list[str]) -> str | None:
+    """Return a sentence on the slowest of the persistently slow ranks, if there is any. `hosts` is by rank."""
+    timings = _with_windows(timings)
+    slow = slow_ranks(timings)
     if not slow:
         return None
 

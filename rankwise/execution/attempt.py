@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from rankwise.execution.interfaces import LaunchSpec
 from rankwise.execution.launch import Launch
+from rankwise.execution.live_report import LiveReport
 from rankwise.execution.signals import Signals, describe_signal
 from rankwise.job import Job
 from rankwise.results import metrics, reserve
@@ -61,13 +62,14 @@ class AttemptRunner:
     def wait(self, cancel_is_requested: Callable[[], bool], is_abandoned: Callable[[], bool]) -> None:
         """Serve the job until every rank has ended, or nobody is left to tell of it."""
         monitor = self.hub.monitor
-        with metrics.publishing(self._run, self.attempt):
+        with metrics.publishing(self._run, self.attempt), LiveReport(self._run, self.attempt, self.hub.usage) as report:
             while not monitor.over:
                 self.hub.turn()
                 self._obey_stop_requests(cancel_is_requested)
                 if is_abandoned():
                     monitor.stop("signal", "the process that started the job was killed")
                 self._notice_exits()
+                report.update_if_due()
         self.record.ended = time.time()
         reserve.free_for_verdict(self._run)
         self.hub.save()

@@ -5,6 +5,7 @@ A file that cannot be written is logged. The run must get its final state even o
 
 import logging
 
+from rankwise.errors import Refused
 from rankwise.execution import own_records
 from rankwise.results import metrics
 from rankwise.results.files import write_json
@@ -43,12 +44,17 @@ def publish_metrics(run: RunDir) -> None:
 
 
 def write_results(run: RunDir, verdict: Verdict) -> None:
-    """Write the run's verdict, with its time added, and the report. Remove what only a live run needs."""
+    """Write the run's verdict, with its time and advice added, and the report. Remove what only a live run needs."""
     from rankwise.code import restore
     from rankwise.diagnosis.accounting import add_time
+    from rankwise.diagnosis.unused import advise_on
     from rankwise.report.page import write_report
 
     add_time(verdict, run)
+    try:
+        verdict.advice = advise_on(run, succeeded=verdict.kind == "none")
+    except (Refused, OSError) as error:
+        logger.debug("There is no advice, as a record cannot be read: %s", error)
     restore.remove_links(run.unpacked_code)
     try:
         run.ticket.unlink(missing_ok=True)
@@ -65,7 +71,8 @@ def write_results(run: RunDir, verdict: Verdict) -> None:
 def load_ahead() -> None:
     """Import the judge and compile the report, so that the verdict need not wait for that later."""
     import rankwise.diagnosis.accounting
-    import rankwise.diagnosis.runs  # noqa: F401
+    import rankwise.diagnosis.runs
+    import rankwise.diagnosis.unused  # noqa: F401
     from rankwise.report.page import template
 
     template("base.html")

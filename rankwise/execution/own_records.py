@@ -9,6 +9,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwise.report import first_page
 from rankwise.results.files import read_record, read_whole, write_atomically, write_json
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord, RunRecord
@@ -70,6 +71,8 @@ def _stamp(path: Path) -> list[int] | None:
 def _was_replaced(run: RunDir, path: Path, before: _Before) -> bool:
     if _stamp(path) in (None, before.stamp):
         return False
+    if path == run.report:
+        return not first_page.is_ours(path)
     if path == run.record:  # We write this one too during an attempt.
         record = read_record(path, RunRecord)
         return record is None or not record.launcher

@@ -23,6 +23,7 @@ class Line:
     colour: str
     points: str
     """The value of an SVG polyline's `points`."""
+    is_limit: bool = False
 
 
 @dataclass
@@ -67,7 +68,13 @@ def curves(rows: Iterable[Mapping[str, Any]], x: str, names: Iterable[str]) -> d
     return {name: curve.points for name, curve in found.items()}
 
 
-def chart(title: str, x_label: str, series: Mapping[str, list[Point]], alarming: Sequence[str] = ()) -> Chart | None:
+def chart(
+    title: str,
+    x_label: str,
+    series: Mapping[str, list[Point]],
+    alarming: Sequence[str] = (),
+    limit: tuple[str, float] | None = None,
+) -> Chart | None:
     """Lay out one chart.
 
     Args:
@@ -75,6 +82,7 @@ def chart(title: str, x_label: str, series: Mapping[str, list[Point]], alarming:
         x_label: Shown below it.
         series: The points of each curve, by label.
         alarming: The labels of the curves to draw in red.
+        limit: The label and height of a dashed line. The axis then starts at 0.
 
     Returns:
         None if no curve has a point.
@@ -83,7 +91,8 @@ def chart(title: str, x_label: str, series: Mapping[str, list[Point]], alarming:
     if not shown:
         return None
     x_low, x_high = _axis_range([x for points in shown.values() for x, _ in points])
-    y_low, y_high = _axis_range([y for points in shown.values() for _, y in points])
+    heights = [y for points in shown.values() for _, y in points]
+    y_low, y_high = _axis_range([*heights, 0, limit[1]] if limit else heights)
 
     def across(x: float) -> float:
         return round(LEFT + (x - x_low) / (x_high - x_low) * (WIDTH - LEFT - MARGIN), 1)
@@ -96,6 +105,9 @@ def chart(title: str, x_label: str, series: Mapping[str, list[Point]], alarming:
         colour = ALARM if label in alarming else COLOURS[index % len(COLOURS)]
         drawn = points if len(points) > 1 else points * 2  # A line of no length, with round ends, is a dot.
         lines.append(Line(label, colour, " ".join(f"{across(x)},{up(y)}" for x, y in drawn)))
+    if limit:
+        ends = " ".join(f"{across(x)},{up(limit[1])}" for x in (x_low, x_high))
+        lines.append(Line(limit[0], COLOURS[-1], ends, is_limit=True))
     x_ticks = [(across(x), f"{x:g}") for x in _ticks(x_low, x_high)]
     y_ticks = [(up(y), f"{y:g}") for y in _ticks(y_low, y_high)]
     return Chart(title, x_label, lines, x_ticks, y_ticks)

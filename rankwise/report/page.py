@@ -11,16 +11,19 @@ import jinja2
 
 from rankwise.diagnosis import render
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
+from rankwise.diagnosis.outliers import outliers
 from rankwise.diagnosis.signatures import ESCAPES
 from rankwise.diagnosis.stacks import stack_groups
-from rankwise.diagnosis.stragglers import read_timings
+from rankwise.diagnosis.stragglers import read_timings, slow_ranks
 from rankwise.formatting import amount
-from rankwise.report import charts
+from rankwise.report import charts, first_page, use_charts
 from rankwise.results.files import read_json, read_lines, read_record, read_tail, write_atomically
 from rankwise.results.layout import RunDir
+from rankwise.results.metrics import LOSS_NAMES
 from rankwise.results.records import RunRecord
 from rankwise.results.time_account import MEANINGS
 from rankwise.results.timing import Timing
+from rankwise.results.usage import RankState, UsageRecord
 from rankwise.results.verdict import Verdict
 
 MOST_DETAILED = 8
@@ -31,14 +34,20 @@ FIRST_EVENTS, LAST_EVENTS = 40, 20
 TAIL_LINES = 40
 LONGEST_LINE = 2000
 _EVENTS = {
-    "joined": "All supervisors have joined.",
-    "staging": "All supervisors have joined; staging begins.",
+    "joined": "Every rank has its place.",
+    "staging": "Every rank has its place, and the data is being staged.",
     "started": "The ranks start.",
     "cause": "Rank {rank} fails.",
     "echo": "Rank {rank} loses a peer.",
     "timeout": "Rank {rank} gives up on a collective.",
-    "stop": "The hub orders all ranks to stop ({reason}).",
+    "failure": "The other ranks are stopped.",
+    "hang": "The ranks are stopped, as none makes progress.",
+    "lost": "The ranks are stopped, as one cannot be reached.",
+    "start_timeout": "The start is given up, as some ranks did not come.",
+    "signal": "The ranks are stopped, as was asked.",
+    "launcher": "The ranks are stopped, as their launcher has ended.",
 }
+"""By an event's name, the role of its rank, or the reason for a stop."""
 
 
 _environment = jinja2.Environment(
@@ -54,9 +63,11 @@ _environment.globals.update(plot=charts, headline=render.headline, time_line=ren
 template = _environment.get_template
 
 
-def write_page(path: Path, page: str, **context: Any) -> None:
-    """Fill in the template named `page`, and write it to `path`."""
-    write_atomically(path, template(page).render(**context).encode(errors="replace"))
+def write_page(path: Path, page: str, *, spare_others: bool = False, **context: Any) -> None:
+    """Fill in the template named `page`, and write it to `path`. With `spare_others`, only over a page of ours."""
+    text = f"{template(page).render(**context)}\n{first_page.LAST_LINE}"
+    if not spare_others or first_page.is_ours(path):
+        write_atomically(path, text.encode(errors="replace"))
 
 
 @dataclass
@@ -69,18 +80,26 @@ class Cell:
     text: str
 
 
-def write_report(run: RunDir, verdict: Verdict) -> None:
-    """Write the page on a run's last attempt."""
+def write_report(run: RunDir, verdict: Verdict, *, is_live: bool = False) -> None:
+    """Write the page on a run's last attempt. If that `is_live`, `verdict` only holds words on its progress."""
     evidence = Evidence(run.attempts()[-1])
     culprits = set(verdict.ranks)
-    grid: dict[str, list[Cell]] = defaultdict(list)
-    for rank in evidence.ranks:
-        grid[rank.host or "no host"].append(_cell(rank, culprits))
+    usage = read_record(evidence.attempt.usage, UsageRecord)
+    grid = _live_grid(evidence, usage) if is_live else _final_grid(evidence, culprits)
     detailed = _ranks_to_detail(evidence, culprits)
     nodes = {host: read_json(evidence.attempt.node(host).facts) for host in list(grid)[:MOST_NODE_ROWS]}
+    nodes = {host: facts for host, facts in nodes.items() if isinstance(facts, dict) and "python" in facts}
+    drawn = _metric_charts(run)
+    if usage:
+        most_ranks = max(map(len, grid.values()), default=1)
+        drawn += use_charts.draw(usage, evidence.record.started, _cluster(run), list(nodes.values()), most_ranks)
+    if usage is None or verdict.kind == "host_oom":
+        drawn.append(_rank_memory_chart(evidence, detailed, culprits))
     write_page(
         run.report,
         "run.html",
+        spare_others=is_live,
+        title="RUNNING" if is_live else None,
         name=run.path.name,
         record=read_record(run.record, RunRecord) or RunRecord(),
         verdict=verdict,
@@ -88,11 +107,11 @@ def write_report(run: RunDir, verdict: Verdict) -> None:
         dense=len(evidence.ranks) > MOST_LABELLED_CELLS,
         timeline=_timeline(run, evidence),
         stacks=stack_groups(evidence, culprits, MOST_DETAILED) if verdict.kind != "none" else [],
-        charts=_charts(run, evidence, detailed, culprits),
+        charts=[chart for chart in drawn if chart],
         logs=[(rank, _tail(rank.files.output)) for rank in detailed],
         launcher_log=_tail(evidence.attempt.launcher_log),
         timings=_busiest_ranks(evidence),
-        nodes={host: facts for host, facts in nodes.items() if isinstance(facts, dict) and "python" in facts},
+        nodes=nodes,
         config=read_tail(run.config, 1 << 20),
     )
 
@@ -109,6 +128,35 @@ def _busiest_ranks(evidence: Evidence) -> list[tuple[int, Timing]]:
     timings = read_timings(evidence.attempt)
     busiest = sorted(timings, key=lambda rank: timings[rank].wait_s)[:MOST_DETAILED]
     return [(rank, timings[rank]) for rank in sorted(busiest)]
+
+
+def _cluster(run: RunDir) -> dict[str, Any]:
+    job = read_json(run.job)
+    return dict(job.get("config", {}).get("cluster", {})) if isinstance(job, dict) else {}
+
+
+def _final_grid(evidence: Evidence, culprits: set[int]) -> dict[str, list[Cell]]:
+    grid: dict[str, list[Cell]] = defaultdict(list)
+    for rank in evidence.ranks:
+        grid[rank.host or "no host"].append(_cell(rank, culprits))
+    return grid
+
+
+def _live_grid(evidence: Evidence, usage: UsageRecord | None) -> dict[str, list[Cell]]:
+    ranks = usage.latest.ranks if usage else []
+    notes = outliers(ranks, set(slow_ranks(read_timings(evidence.attempt))))
+    grid: dict[str, list[Cell]] = defaultdict(list)
+    for rank in ranks:
+        grid[rank.host].append(_live_cell(rank, notes.get(rank.rank)))
+    return grid
+
+
+def _live_cell(rank: RankState, note: str | None) -> Cell:
+    if note:
+        return Cell(rank.rank, "echo", note)
+    if rank.use:
+        return Cell(rank.rank, "fine", f"CPU {rank.use.cpu_percent:.0f}%, {amount(rank.use.memory_bytes)}")
+    return Cell(rank.rank, "stopped", "ended" if rank.phase in ("exited", "done") else "starting")
 
 
 def _cell(rank: RankEvidence, culprits: set[int]) -> Cell:
@@ -148,23 +196,24 @@ def _timeline(run: RunDir, evidence: Evidence) -> list[tuple[str, str]]:
 def _describe_event(event: dict[str, Any]) -> str:
     if event.get("message"):
         return str(event["message"])
-    sentence = _EVENTS.get(event.get("role", event["event"]), "")
+    if event.get("reason") == "staging":
+        return "The start is given up, as staging has failed."
+    sentence = _EVENTS.get(event.get("role") or event.get("reason") or event["event"], "")
     return sentence.format_map(defaultdict(str, event))
 
 
-def _charts(run: RunDir, evidence: Evidence, ranks: list[RankEvidence], culprits: set[int]) -> list[charts.Chart]:
-    """Return the charts of loss, accuracy and the memory of `ranks`, as far as there is anything to draw."""
-    metrics = charts.curves(read_lines(run.metrics), "step", ["loss", "val_loss", "accuracy"])
+def _metric_charts(run: RunDir) -> list[charts.Chart | None]:
+    metrics = charts.curves(read_lines(run.metrics), "step", [*LOSS_NAMES, "val_loss", "eval_loss", "accuracy"])
+    accuracy = metrics.pop("accuracy")
+    return [charts.chart("Loss", "step", metrics), charts.chart("Accuracy", "step", {"accuracy": accuracy})]
+
+
+def _rank_memory_chart(evidence: Evidence, ranks: list[RankEvidence], culprits: set[int]) -> charts.Chart | None:
     memory = {}
     for rank in ranks:
         samples = charts.curves(read_lines(rank.files.memory), "time", ["bytes"])["bytes"]
         memory[f"rank {rank.rank}"] = [(at - evidence.record.started, used / 1e6) for at, used in samples]
-    drawn = [
-        charts.chart("Loss", "step", {name: metrics[name] for name in ("loss", "val_loss")}),
-        charts.chart("Accuracy", "step", {"accuracy": metrics["accuracy"]}),
-        charts.chart("Memory (MB)", "seconds", memory, [f"rank {rank}" for rank in culprits]),
-    ]
-    return [chart for chart in drawn if chart]
+    return charts.chart("Memory (MB)", "seconds", memory, [f"rank {rank}" for rank in culprits])
 
 
 def _tail(path: Path) -> str:

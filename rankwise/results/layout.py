@@ -90,6 +90,7 @@ class AttemptDir:
         self.number = number
         self.path = parent / str(number)
         self.record = self.path / "attempt.json"
+        self.usage = self.path / "usage.json"
         self.events = self.path / "events.jsonl"
         self.verdict = self.path / "verdict.json"
         self.progress = self.path / ".staging-progress.json"

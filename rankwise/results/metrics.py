@@ -24,6 +24,8 @@ from rankwise.results.step_order import Line, sorted_by_step, step_of
 
 logger = logging.getLogger(__name__)
 
+LOSS_NAMES = ("loss", "train_loss", "train/loss", "train_loss_step", "train/loss_step")
+"""The names that programs give their training loss."""
 PUBLISH_EVERY_S = 2.0
 _REST_FACTOR = 30
 """After an update, the background thread rests for this many times as long as the update took."""
@@ -70,6 +72,12 @@ def last_row(run: RunDir) -> dict[str, Any]:
             if row is not None:
                 return row
     return {}
+
+
+def last_rows(run: RunDir, most: int) -> list[dict[str, Any]]:
+    """Return up to `most` of the last rows of `run`'s metrics.jsonl, in order. Only the file's end is read."""
+    lines = read_tail(run.metrics, _TAIL_BYTES[0]).split("\n")[-most - 1 :]
+    return [row for row in map(_parse, lines) if row is not None]
 
 
 class _History:

@@ -33,6 +33,8 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     """One sentence each: the echoes, a pattern, a caveat."""
     next_step: str = ""
+    advice: list[str] = field(default_factory=list)
+    """On a finished run's request: what it did not use, or was short of. Each line names a setting."""
     place: str = ""
     """The innermost frame of the user's own code, by which a repeat of the same error is recognised."""
     error_type: str = ""

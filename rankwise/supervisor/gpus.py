@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 logger = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ _QUERIES: dict[str, Callable[[Any, Any], Any]] = {
     "driver": lambda nvml, _: nvml.nvmlSystemGetDriverVersion(),
     "memory_bytes": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).total,
     "used_bytes": lambda nvml, gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+    "percent": lambda nvml, gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
     "temperature_c": lambda nvml, gpu: nvml.nvmlDeviceGetTemperature(gpu, nvml.NVML_TEMPERATURE_GPU),
     "processes": lambda nvml, gpu: [process.pid for process in nvml.nvmlDeviceGetComputeRunningProcesses(gpu)],
     "uncorrected_ecc_errors": lambda nvml, gpu: nvml.nvmlDeviceGetTotalEccErrors(
@@ -31,7 +32,7 @@ def _pci_address(info: Any) -> str:
     return f"{info.domain:04x}:{info.bus:02x}:{info.device:02x}"
 
 
-def states() -> list[dict[str, Any]]:
+def states(names: Collection[str] = _QUERIES) -> list[dict[str, Any]]:
     """Return what NVML knows of each GPU that it can open. It ignores CUDA_VISIBLE_DEVICES."""
     import pynvml
 
@@ -41,14 +42,14 @@ def states() -> list[dict[str, Any]]:
     except pynvml.NVMLError as error:
         logger.debug("NVML sees no GPUs: %s", error)
         return []
-    return [_state(pynvml, index) for index in range(count)]
+    return [_state(pynvml, index, names) for index in range(count)]
 
 
-def _state(nvml: Any, index: int) -> dict[str, Any]:
+def _state(nvml: Any, index: int, names: Collection[str]) -> dict[str, Any]:
     state: dict[str, Any] = {"index": index}
-    for name, query in _QUERIES.items():
+    for name in names:
         try:
-            state[name] = query(nvml, nvml.nvmlDeviceGetHandleByIndex(index))
+            state[name] = _QUERIES[name](nvml, nvml.nvmlDeviceGetHandleByIndex(index))
         except nvml.NVMLError as error:
             if error.value != nvml.NVML_ERROR_NOT_SUPPORTED:
                 state["error"] = str(error)
@@ -83,7 +84,7 @@ def mark_own(
     """
     if reported:
         return _mark_reported(gpus, reported)
-    own = [gpu for gpu in gpus if pid in gpu.get("processes", [])] or _assigned(gpus, environment)
+    own = [gpu for gpu in gpus if pid in gpu.get("processes", [])] or assigned(gpus, environment)
     return [{**gpu, "own": gpu in own} for gpu in gpus]
 
 
@@ -102,16 +103,21 @@ def _mark_reported(gpus: list[dict[str, Any]], reported: list[dict[str, str]]) -
     return marked
 
 
-def _assigned(gpus: list[dict[str, Any]], environment: Mapping[str, str]) -> list[dict[str, Any]]:
+def visible(gpus: list[dict[str, Any]], environment: Mapping[str, str]) -> list[dict[str, Any]]:
+    """Return the GPUs that a process with these variables can see, in its own order."""
+    if "CUDA_VISIBLE_DEVICES" not in environment:
+        return gpus
+    names = [name.strip() for name in environment["CUDA_VISIBLE_DEVICES"].split(",")]
+    return [gpu for name in names for gpu in gpus if _is_named(gpu, name)]
+
+
+def assigned(gpus: list[dict[str, Any]], environment: Mapping[str, str]) -> list[dict[str, Any]]:
     """Return the one GPU that the rank can see, or its own if the node's ranks have one each. Otherwise none."""
-    visible = gpus
-    if "CUDA_VISIBLE_DEVICES" in environment:
-        names = [name.strip() for name in environment["CUDA_VISIBLE_DEVICES"].split(",")]
-        visible = [gpu for name in names for gpu in gpus if _is_named(gpu, name)]
-    if len(visible) == 1:
-        return visible
-    if str(len(visible)) == environment.get("LOCAL_WORLD_SIZE"):
-        return [visible[int(environment["LOCAL_RANK"])]]
+    seen = visible(gpus, environment)
+    if len(seen) == 1:
+        return seen
+    if str(len(seen)) == environment.get("LOCAL_WORLD_SIZE"):
+        return [seen[int(environment["LOCAL_RANK"])]]
     return []
 
 

@@ -95,15 +95,7 @@ class Meter:
         return moved
 
     def _note_memory(self) -> None:
-        memory = 0
-        for process in self._family:
-            try:
-                usage = process.memory_info()
-            except psutil.Error:  # It has exited since it was listed.
-                continue
-            memory += usage.rss
-            if process.pid != self._pid:
-                memory -= getattr(usage, "shared", 0)
+        memory = family_memory_bytes(self._family, self._pid)
         if not memory:
             return
         self.memory_bytes = memory
@@ -115,6 +107,20 @@ class Meter:
                 append_line(self._samples, {"time": round(time.time(), 2), "bytes": memory})
             except OSError as error:
                 logger.debug("A memory sample is lost: %s", error)
+
+
+def family_memory_bytes(family: list[psutil.Process], rank: int) -> int:
+    """Return the resident memory of a rank and its descendants. Mapped files count once, as the rank's."""
+    memory = 0
+    for process in family:
+        try:
+            usage = process.memory_info()
+        except psutil.Error:  # It has exited since it was listed.
+            continue
+        memory += usage.rss
+        if process.pid != rank:
+            memory -= getattr(usage, "shared", 0)
+    return memory
 
 
 def _total_io(task: int | str) -> int:

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from rankwise.job import Job
 from rankwise.results.records import Divergence, StagingFailure, Undelivered
+from rankwise.results.usage import Use
 from rankwise.supervisor import signals
 
 HEARTBEAT_S = 1.0
@@ -84,6 +85,7 @@ class Status:
     work: int = 0
     background: int = 0
     """These three grow with the kinds of activity that activity.py describes."""
+    use: Use | None = None
     returned: bool = False
     failure: Failure | None = None
     signal: str | None = None

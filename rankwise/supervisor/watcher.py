@@ -13,12 +13,14 @@ from rankwise.supervisor.events import POLL_S, Events
 from rankwise.supervisor.evidence import RankObserver
 from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu_sampler import GpuSampler, node_has_gpus
 from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.native.mpi_progress import MpiProgress
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, SURVEY_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, WARNINGS
 from rankwise.supervisor.reporting import Reporting
+from rankwise.supervisor.usage import UsageMeter
 
 HUB_SILENT_S = 3 * HEARTBEAT_S
 ORPHAN_GRACE_S = 2
@@ -80,6 +82,8 @@ class RankWatcher:
             on_failure=lambda role: self._hub.update(failure=role),
         )
         self._mpi_progress = MpiProgress(rank.pid, job.watch.warn_after_s)
+        self._usage = UsageMeter(rank.pid, self._folders.scratch.path, environment, is_first_on_node=is_first_on_node)
+        self._gpu_sampler: GpuSampler | None = None
         self._gpu_check: GpuCheck | None = None
         self._memory_limit: MemoryLimit | None = None
         self._warned = False
@@ -90,6 +94,7 @@ class RankWatcher:
         """Serve the rank until it and its children have ended."""
         safely = self._reporting.safely
         safely(self._start_gpu_check)
+        safely(self._start_gpu_sampler)
         safely(self._start_memory_limit)
         while not self._rank.has_exited():
             safely(self._pass_on_signals)
@@ -112,6 +117,8 @@ class RankWatcher:
         # At once, since the launcher may be about to kill us. It is saved again when there is more to say.
         self._reporting.save_exit(self._rank)
         self._hub.update(phase="exited", returned=self._record.returned, step=self._observer.progress.step)
+        if self._gpu_sampler:
+            safely(self._gpu_sampler.stop)
         if self._gpu_check:
             self._gpu_check.finish()
             self._note_gpu_problem()
@@ -122,6 +129,11 @@ class RankWatcher:
     def _start_gpu_check(self) -> None:
         if self._is_first_on_node and how_gpus_were_requested(self._job.config, self._environment):
             self._gpu_check = GpuCheck(self._rank.pid, self._environment)
+
+    def _start_gpu_sampler(self) -> None:
+        asked_for_gpus = how_gpus_were_requested(self._job.config, self._environment)
+        if self._is_first_on_node and (asked_for_gpus or node_has_gpus()):
+            self._gpu_sampler = GpuSampler(self._folders.scratch.path)
 
     def _start_memory_limit(self) -> None:
         if limit := limit_bytes(self._job):
@@ -211,6 +223,7 @@ class RankWatcher:
         status.work = activity.work + self._mpi_progress.count
         status.background = activity.background
         self._reporting.report_lost_evidence()
+        status.use = self._usage.measure_if_due() or status.use
 
     def _pass_on_signals(self) -> None:
         while self._events.signals:

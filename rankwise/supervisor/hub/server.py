@@ -25,6 +25,7 @@ from rankwise.supervisor import network, signals
 from rankwise.supervisor.hub import placement
 from rankwise.supervisor.hub.monitor import Monitor
 from rankwise.supervisor.hub.services import FileService, SharedValues
+from rankwise.supervisor.hub.usage import UsageHistory
 from rankwise.supervisor.protocol import (
     HEARTBEAT_S,
     SIGN_OF_LIFE_S,
@@ -79,6 +80,7 @@ class Hub:
             started=time.time(), hosts=[None] * job.world_size, expected_hosts=list(expected_hosts), cwd=job.cwd
         )
         self.monitor = Monitor(job, self.record, self.say)
+        self.usage = UsageHistory(self.monitor, job.world_size)
         self.cancel_requested = False
         self._job, self._run, self._attempt = job, run, attempt
         self._offers_sources = offers_sources
@@ -161,6 +163,7 @@ class Hub:
             self._next_housekeeping = monitor.now + HEARTBEAT_S / 2
             self.find_closed(quiet_s=1.2 * HEARTBEAT_S)
             self._publish_progress()
+            self.usage.sample_if_due(time.time())
             self._give_sign_of_life()
             self.save()
         monitor.tick()
@@ -300,6 +303,7 @@ class Hub:
                 self._check_rank(status.rank)
                 self._routes[status.rank] = caller[0]
                 self.monitor.hear(status)
+                self.usage.note_progress(status)
                 if status.undelivered and status.undelivered not in self.record.undelivered:
                     self.record.undelivered = [*self.record.undelivered, status.undelivered]
                 self._send_orders(status.rank)
@@ -324,6 +328,8 @@ class Hub:
                 if caller not in self._dump_callers:
                     self._dump_callers[caller] = self.monitor.order_dump()
                 self._answer(caller)
+            case "usage":
+                self._answer(caller, value=self.usage.moment(time.time()))
             case "cancel":
                 self.cancel_requested = True
                 self._answer(caller, value=None)
