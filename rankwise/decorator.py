@@ -13,11 +13,18 @@ Entry = Callable[..., Any]
 @overload
 def workflow(function: Function, /) -> Entry: ...
 @overload
-def workflow(*, config_path: str | None = None, config_name: str = "config") -> Callable[[Function], Entry]: ...
+def workflow(
+    *, config_path: str | None = None, config_name: str = "config", version_base: str | None = None
+) -> Callable[[Function], Entry]: ...
 
 
 def workflow(
-    function: Function | None = None, /, *, config_path: str | None = None, config_name: str = "config"
+    function: Function | None = None,
+    /,
+    *,
+    config_path: str | None = None,
+    config_name: str = "config",
+    version_base: str | None = None,
 ) -> Any:
     """Give a function of the config every launcher, staging, sweeps and verdicts.
 
@@ -25,6 +32,7 @@ def workflow(
         function: Called by each rank with the resolved config. What rank 0's call returns is stored in run.json.
         config_path: The config directory, relative to the function's file. By default `conf`, if there is one.
         config_name: The primary config, in that directory or in Hydra's ConfigStore.
+        version_base: As for `@hydra.main`. With "1.1", `hydra.job.chdir` is on by default.
 
     Returns:
         An entry point. Called with no argument, it reads the command line as `@hydra.main` does, runs the job, and
@@ -41,14 +49,23 @@ def workflow(
                 return function(config)
             if link.config is None:
                 _launch(function, config_path, config_name)
-            from rankwise.supervisor.rank.calling import call
-
-            call(function, link.config or {})
+            _call_in_rank(function, link.config or {}, version_base)
             return None  # A console script passes this to sys.exit.
 
         return entry
 
     return decorate(function) if function else decorate
+
+
+def _call_in_rank(function: Function, config: dict[str, Any], version_base: str | None) -> None:
+    from rankwise.supervisor.rank.calling import call
+
+    if "rankwise" not in config.get("hydra", {}):  # The job is of an earlier release, or of `workflows.run`.
+        call(function, config)
+        return
+    from rankwise.supervisor.rank.hydra_apps.workflow import call_as_hydra
+
+    call(lambda _plain: call_as_hydra(function, config, version_base), config)
 
 
 def _launch(function: Function, config_path: str | None, config_name: str) -> NoReturn:
@@ -70,6 +87,7 @@ def _launch(function: Function, config_path: str | None, config_name: str) -> No
             program=" ".join(["python", *command]),
             about=inspect.getdoc(function) or "",
             command=command,
+            decorated=True,
             config_dir=folder if has_folder else None,
             config_name=config_name if has_config else "bare",
         )

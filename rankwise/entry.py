@@ -23,8 +23,9 @@ from rankwise.execution.interfaces import AttachedTask, Request
 from rankwise.log import log_to_stderr
 
 if TYPE_CHECKING:
-    from rankwise.config.compose import ResultsPath
+    from rankwise.config.compose import Composer, ResultsPath
     from rankwise.execution.planning import Invocation
+    from rankwise.sweep.planning import PlannedSweep
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,6 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
         standby.start()
 
     from rankwise.config import program
-    from rankwise.config.compose import Composer
     from rankwise.execution import planning
     from rankwise.execution.claim import path_chooser
 
@@ -82,15 +82,14 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
         workflow = dataclasses.replace(workflow, command=program.python_command(arguments.command))
     own_config_dirs = [str(path) for path in arguments.config_dirs[:-1]]
     invocation = planning.Invocation(workflow, own_config_dirs, os.getcwd())
-    composer = Composer(arguments.config_dirs, arguments.config_name, workflow.name)
+    composer = _composer_class(workflow)(arguments.config_dirs, arguments.config_name, workflow.name)
     choices = planning.read_overrides(composer, arguments.overrides, multirun=arguments.multirun)
     if arguments.multirun and not arguments.show_config:
         if task and task.size > 1:
             raise Refused("A sweep launches its own trials. Start it once, without mpirun, srun or torchrun.")
         from rankwise.sweep import planning as sweep_planning
-        from rankwise.sweep import running
 
-        return functools.partial(running.launch, invocation, sweep_planning.plan(invocation, composer, choices))
+        return functools.partial(_launch_sweep, invocation, sweep_planning.plan(invocation, composer, choices))
 
     run_path = path_chooser(workflow.name, task.tag if task else None)
     config = composer.compose([values[0] for values in choices], run_path)
@@ -101,11 +100,34 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
     return _plan_run(invocation, config, run_path, _task_unless_submitter(task, config))
 
 
+def _composer_class(workflow: Workflow) -> type[Composer]:
+    if workflow.decorated:
+        from rankwise.config.workflow_composer import WorkflowComposer
+
+        return WorkflowComposer
+    from rankwise.config.compose import Composer
+
+    return Composer
+
+
+def _launch_sweep(invocation: Invocation, planned: PlannedSweep) -> int:
+    from rankwise.sweep import running
+
+    first = planned.submission.requests[0].job
+    if first.run.dry or not first.config.get("hydra", {}).get("callbacks"):
+        return running.launch(invocation, planned)
+    from rankwise.supervisor.rank.hydra_apps.workflow import sweep_callbacks
+
+    with sweep_callbacks(first.config):
+        return running.launch(invocation, planned)
+
+
 def _show_config(config: dict[str, Any]) -> None:
     from rankwise.config.yaml_text import as_yaml
     from rankwise.console.output import can_show
     from rankwise.secrets import Secrets
 
+    config = {name: section for name, section in config.items() if name != "hydra"}
     concealed = Secrets(os.environ, {"config": config}).conceal(config)
     text = as_yaml(concealed)
     show_text(text if can_show(text) else as_yaml(concealed, ascii_only=True), end="")

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,10 +13,10 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rankwise.config import overrides
+from rankwise.config import hydra_settings, overrides
 from rankwise.config.cluster import Cluster
 from rankwise.config.hydra_adapter import OPTIONAL_GROUPS, GroupMerger, Merged, WrongPrefix
-from rankwise.config.interpolation import resolve
+from rankwise.config.interpolation import HydraSettings, resolve
 from rankwise.config.overrides import Override
 from rankwise.config.sweep import Sweep
 from rankwise.errors import Refused, nearest
@@ -108,20 +107,15 @@ class Composer:
         if before_resolving:
             before_resolving(config)
 
-        def hydra_settings(run_dir: str | None, run_name: str | None) -> dict[str, Any]:
+        def settings(run_dir: str | None, run_name: str | None) -> dict[str, Any]:
             results = results_path(run_dir, run_name) if results_path else Path(run_dir or ".").absolute()
-            output_dir = str(results if trial is None else results / str(trial))
-            job = {"name": self._job_name, "config_name": self._name, "num": trial or 0, "id": str(trial or 0)}
-            return {
-                "mode": "RUN" if trial is None else "MULTIRUN",
-                "job": {**job, "override_dirname": ",".join(sorted(map(str, chosen)))},
-                "run": {"dir": output_dir},
-                "sweep": {"dir": str(results), "subdir": str(trial or 0)},
-                "runtime": {"cwd": os.getcwd(), "output_dir": output_dir, "choices": merged.choices},
-                "overrides": {"task": list(map(str, chosen))},
-            }
+            job = {"name": self._job_name, "config_name": self._name}
+            return hydra_settings.of_run(results, trial, chosen, job, merged.choices, config.get("hydra"))
 
-        return resolve(config, hydra_settings)
+        return self._resolve(config, merged, settings)
+
+    def _resolve(self, config: dict[str, Any], merged: Merged, settings: HydraSettings) -> dict[str, Any]:
+        return resolve(config, settings)
 
     def _merge_groups(self, groups: list[Override]) -> Merged:
         for group in groups:

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from rankwise.config.hydra_settings import HONOURED
 from rankwise.config.text import read_text
 from rankwise.errors import Refused
 from rankwise.schema import literal
@@ -13,16 +14,19 @@ from rankwise.secrets import map_text
 
 _PACKAGE_HEADER = re.compile(r"(?:\s*(?:#.*|---)\n)*?\s*#\s*@package\s+(\S+)")
 """Hydra looks for this only above all else, and would miss it after a "---" or a comment."""
-_HYDRAS_GROUP = re.compile(r"(\{')?(override )?/?hydra/")
+_HYDRAS_GROUP = re.compile(r"(\{')?(override )?/?hydra/(?P<name>\w*)")
 
 
-def read_config_file(path: Path, loader: Any, *, in_cluster_group: bool) -> tuple[Any, str | None]:
+def read_config_file(
+    path: Path, loader: Any, *, in_cluster_group: bool, with_hydra: bool = False
+) -> tuple[Any, str | None]:
     """Return a file's content, and the package that its `# @package` line names.
 
     Args:
         path: The file.
         loader: A YAML loader class of the caller's own, which this changes.
         in_cluster_group: Whether the file is an option of the group `cluster`.
+        with_hydra: Whether to keep those of Hydra's own settings that `@rankwise.workflow` honours.
 
     Raises:
         Refused: It is not YAML, or not a config.
@@ -39,7 +43,7 @@ def read_config_file(path: Path, loader: Any, *, in_cluster_group: bool) -> tupl
     if data is None and in_cluster_group:
         raise Refused(f"{path} is empty, which would run the job on this machine. Give it a `launcher:` line.")
     if isinstance(data, dict):
-        _drop_hydras_settings(data)
+        _drop_hydras_settings(data, (*HONOURED, "searchpath") if with_hydra else ())
         cluster = data if in_cluster_group and "cluster" not in data else data.get("cluster")
         if isinstance(cluster, dict) and "setup" in cluster:
             cluster["setup"] = map_text(cluster["setup"], literal)  # Its ${...} are the shell's.
@@ -57,11 +61,18 @@ def _keep_times_and_codes_as_text(loader: Any) -> None:
         loader.add_constructor(tag, construct)
 
 
-def _drop_hydras_settings(data: dict[str, Any]) -> None:
-    """Remove the `hydra` section and groups.
+def _drop_hydras_settings(data: dict[str, Any], kept: tuple[str, ...]) -> None:
+    """Remove the keys of the `hydra` section and Hydra's groups, but for those named in `kept`.
 
-    A config written for @hydra.main may set its output directory, logging and launcher. Those are ours now.
+    A config written for @hydra.main may set its output directory and launcher. Those are ours now.
     """
-    data.pop("hydra", None)
+    section = data.pop("hydra", None)
+    if kept and isinstance(section, dict):
+        data["hydra"] = {name: value for name, value in section.items() if name in kept}
+
+    def is_kept(entry: object) -> bool:
+        group = _HYDRAS_GROUP.match(str(entry))
+        return group is None or group["name"] in kept
+
     if isinstance(data.get("defaults"), list):
-        data["defaults"] = [entry for entry in data["defaults"] if not _HYDRAS_GROUP.match(str(entry))]
+        data["defaults"] = list(filter(is_kept, data["defaults"]))

@@ -6,7 +6,7 @@ settings, which takes longer than all the rest.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -18,11 +18,13 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.core_plugins.structured_config_source import StructuredConfigSource
 from hydra._internal.defaults_list import create_defaults_list
 from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
 from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf._utils import get_yaml_loader
 
@@ -55,6 +57,8 @@ class Merged:
 class _FileSource(FileConfigSource):
     """Gives Hydra config files as `read_config_file` reads them."""
 
+    with_hydra = False
+
     @staticmethod
     def scheme() -> str:
         return "rankwise"
@@ -62,7 +66,10 @@ class _FileSource(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = Path(self.path, self._normalize_file_name(config_path))
         # OmegaConf's loader reads 1e-3 as a number, and refuses a key that is given twice.
-        data, package = read_config_file(path, get_yaml_loader(), in_cluster_group=config_path.startswith("cluster/"))
+        in_cluster_group = config_path.startswith("cluster/")
+        data, package = read_config_file(
+            path, get_yaml_loader(), in_cluster_group=in_cluster_group, with_hydra=self.with_hydra
+        )
         return ConfigResult(
             config=OmegaConf.create(data or {}),
             path=f"{self.scheme()}://{self.path}",
@@ -71,18 +78,44 @@ class _FileSource(FileConfigSource):
         )
 
 
+class _FileSourceWithHydra(_FileSource):
+    """Leaves in the files those of Hydra's own settings that a decorated workflow honours."""
+
+    with_hydra = True
+
+    @staticmethod
+    def scheme() -> str:
+        return "rankwise+hydra"
+
+
 class GroupMerger:
     """Follows defaults lists through config directories, and then through Hydra's ConfigStore."""
 
-    def __init__(self, config_dirs: Sequence[Path]) -> None:
+    def __init__(self, config_dirs: Sequence[Path], *, with_hydra: bool = False) -> None:
+        """`with_hydra` adds the `hydra` section, for which Hydra's own configs and its plugins' are searched too."""
+        self._with_hydra = with_hydra
+        files = _FileSourceWithHydra if with_hydra else _FileSource
         search_path = ConfigSearchPathImpl()
         for folder in config_dirs:
-            search_path.append("main", f"{_FileSource.scheme()}://{folder}")
-        search_path.append("schema", "structured://")
-        for source in (_FileSource, StructuredConfigSource):
+            search_path.append("main", f"{files.scheme()}://{folder}")
+        if with_hydra:
+            for entry in create_config_search_path(None).get_path():
+                search_path.append(entry.provider, entry.path)
+        else:
+            search_path.append("schema", "structured://")
+        for source in (files, StructuredConfigSource):
             SourcesRegistry.instance().register(source)
         setup_globals()
         self._loader = ConfigLoaderImpl(search_path)
+
+    def options_elsewhere(self, config_name: str) -> list[tuple[str, str]]:
+        """Return each group and option that `hydra.searchpath` or a plugin adds. `merge` reports a bad search path."""
+        try:
+            sources = self._files(config_name).get_sources()
+        except (HydraException, ValueError):
+            return []
+        added = [source for source in sources if source.provider not in ("main", "hydra", "schema")]
+        return [found for source in added if source.available() for found in _options_in(source, "")]
 
     def merge(self, config_name: str, group_overrides: list[str]) -> Merged:
         """Merge the config `config_name` with the options of its groups.
@@ -91,10 +124,12 @@ class GroupMerger:
             WrongPrefix: An override needs a + added or removed.
             HydraException: A config is missing or cannot be merged.
         """
-        files = CachingConfigRepository(self._loader.repository)
+        files = self._files(config_name)
         parsed = OverridesParser.create().parse_overrides(group_overrides) if group_overrides else []
         try:
-            listed = create_defaults_list(files, config_name, parsed, prepend_hydra=False, skip_missing=False)
+            listed = create_defaults_list(
+                files, config_name, parsed, prepend_hydra=self._with_hydra, skip_missing=False
+            )
         except HydraException as error:
             if found := _WRONG_PREFIX.search(str(error)):
                 raise WrongPrefix(found[1] or found[2], str(error)) from None
@@ -107,6 +142,19 @@ class GroupMerger:
         if ours:
             config = _untyped(OmegaConf.merge(config, self._loader._compose_config_from_defaults_list(ours, files)))
         return Merged(config, dict(listed.overrides.known_choices), typed)
+
+    def _files(self, config_name: str) -> CachingConfigRepository:
+        files = CachingConfigRepository(self._loader.repository)
+        if self._with_hydra:
+            self._loader._process_config_searchpath(config_name, [], files)
+        return files
+
+
+def _options_in(source: ConfigSource, group: str) -> Iterator[tuple[str, str]]:
+    if group:
+        yield from ((group, option) for option in source.list(group, ObjectType.CONFIG))
+    for name in source.list(group, ObjectType.GROUP):
+        yield from _options_in(source, f"{group}/{name}".lstrip("/"))
 
 
 def _untyped(config: Any) -> dict[str, Any]:

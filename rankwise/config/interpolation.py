@@ -1,11 +1,13 @@
 """Resolves the `${...}` in a composed config, and leaves plain data that JSON can hold."""
 
+import contextlib
 import enum
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -30,18 +32,23 @@ def resolve(config: dict[str, Any], hydra_settings: HydraSettings | None = None)
     Raises:
         Refused: A value is missing, or is an object that cannot be stored.
     """
+    return dict(as_plain_data(resolve_to_objects(config, hydra_settings), ""))
+
+
+def resolve_to_objects(config: dict[str, Any], hydra_settings: HydraSettings | None) -> dict[str, Any]:
+    """Like `resolve`, but leave each value as its resolver gave it."""
     config = defer_run_dir(digits_as_text(config))
     text = repr(config)
-    if "${" in text or "???" in text:
+    if "${" in text or "???" in text or (hydra_settings and "hydra" in config):
         try:
-            if hydra_settings and _HYDRA_RESOLVER.search(text):
+            if hydra_settings and ("hydra" in config or _HYDRA_RESOLVER.search(text)):
                 config = _resolve_with_hydra(config, hydra_settings)
             else:
                 config = _resolve(OmegaConf.create(config))
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0]
             raise Refused(f"{error.full_key} has no value: {reason}. Set it, or write \\${{ for a plain ${{.") from None
-    return dict(_as_plain_data(config, ""))
+    return config
 
 
 def defer_run_dir(config: dict[str, Any]) -> dict[str, Any]:
@@ -65,29 +72,44 @@ def _resolve(node: Any) -> Any:
 
 
 def _resolve_with_hydra(config: dict[str, Any], hydra_settings: HydraSettings) -> dict[str, Any]:
-    """Resolve a config that uses `${hydra:KEY}`.
+    """Resolve a config that uses `${hydra:KEY}`, or has a `hydra` section.
 
-    Hydra's resolver reads a global, which only its own launcher sets. So its keys become a section for a moment.
+    Hydra's resolver reads a global, which only its own launcher sets. So its keys join that section, which stays only
+    if the config had it.
     """
-    node = OmegaConf.create(map_text(config, lambda text: _HYDRA_RESOLVER.sub(r"\1.", text)))
-    node.hydra = map_text(hydra_settings(None, None), literal)
-    naming: dict[str, str | None] = {"dir": None, "name": None}
-    for key in naming:
-        value = OmegaConf.select(node, f"run.{key}")
-        if value is not None:  # It is resolved once, as it may hold the time.
-            naming[key], node.run[key] = str(value), literal(str(value))
-    node.hydra = map_text(hydra_settings(naming["dir"], naming["name"]), literal)
-    resolved: dict[str, Any] = _resolve(node)
-    del resolved["hydra"]
+    config = map_text(config, lambda text: _HYDRA_RESOLVER.sub(r"\1.", text))
+    node, own = OmegaConf.create(config), config.get("hydra", {})
+    node.hydra = OmegaConf.merge(map_text(hydra_settings(None, None), literal), own)
+    with _as_hydras_config(node):
+        naming: dict[str, str | None] = {"dir": None, "name": None}
+        for key in naming:
+            value = OmegaConf.select(node, f"run.{key}")
+            if value is not None:  # It is resolved once, as it may hold the time.
+                naming[key], node.run[key] = str(value), literal(str(value))
+        node.hydra = OmegaConf.merge(map_text(hydra_settings(naming["dir"], naming["name"]), literal), own)
+        resolved: dict[str, Any] = _resolve(node)
+    if not own:
+        del resolved["hydra"]
     return resolved
 
 
-def _as_plain_data(value: Any, key: str) -> Any:
+@contextlib.contextmanager
+def _as_hydras_config(node: Any) -> Iterator[None]:
+    """While the block runs, a user's resolver may call `HydraConfig.get()` or `get_original_cwd()`."""
+    current = HydraConfig.instance()
+    before, current.cfg = current.cfg, node
+    try:
+        yield
+    finally:
+        current.cfg = before
+
+
+def as_plain_data(value: Any, key: str) -> Any:
     """Return `value` as JSON's types. A resolver or a dataclass may give a path, a tuple or an enum."""
     if isinstance(value, dict):
-        return {name: _as_plain_data(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
+        return {name: as_plain_data(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_plain_data(item, key) for item in value]
+        return [as_plain_data(item, key) for item in value]
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, os.PathLike):

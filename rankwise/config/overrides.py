@@ -10,6 +10,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from rankwise.config import hydra_settings
 from rankwise.errors import Refused, close_matches, nearest
 from rankwise.schema import literal
 from rankwise.script_arguments import flatten
@@ -150,7 +151,8 @@ def apply_all(config: dict[str, Any], chosen: list[Override], groups: list[str])
 def _apply(config: dict[str, Any], override: Override, groups: list[str]) -> None:
     """Set or delete one value. As under Hydra, a new key needs a +, so that a misspelt one is caught."""
     key = override.key
-    if re.split("[./]", key)[0] == "hydra":
+    takes_effect = "job" in config.get("hydra", {}) and hydra_settings.is_honoured(key)
+    if hydra_settings.is_hydras(key) and not takes_effect:
         raise Refused(f"{key} has no effect here. Use run.dir for the output directory, and cluster= for the launcher.")
     may_add = override.prefix.startswith("+") or key.startswith(tuple(f"{name}." for name in _OPEN))
     names = _argument_path(config, override) if key.startswith("args.") else key.split(".")

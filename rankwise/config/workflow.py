@@ -29,5 +29,7 @@ class Workflow:
     one_rank_by_default: bool = False
     """A node has one rank, or one for each GPU that the user asked for, unless the user gives a count."""
     stages: bool = True
+    decorated: bool = False
+    """It is a `@rankwise.workflow` program, whose config may have settings for Hydra itself."""
     pickled: bool = False
     """The ranks call the function in call.pkl."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import json
 import os
 import reprlib
@@ -50,6 +51,8 @@ def _as_json(result: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, enum.Enum):
+        return value.name
     if OmegaConf.is_config(value):
         return OmegaConf.to_container(value)
     if dataclasses.is_dataclass(value):

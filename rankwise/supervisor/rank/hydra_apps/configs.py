@@ -1,12 +1,14 @@
-"""Operations on a config that Hydra has composed."""
+"""Operations on Hydra's configs and results, which the three ways to run a Hydra app share."""
 
 import contextlib
 import copy
 import re
 from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 _NOW = re.compile(r"""\$\{\s*now\s*:\s*((['"]?)([^{}]*?)\2)\s*\}""")
@@ -40,3 +42,10 @@ def as_current(config: DictConfig) -> Iterator[None]:
         yield
     finally:
         current.cfg = before
+
+
+def value_of(returned: JobReturn) -> Any:
+    """Return the value of a function that Hydra has run, or raise its error."""
+    if returned.status == JobStatus.FAILED:
+        raise returned._return_value  # The public property would first print the overrides, with any secret.
+    return returned.return_value

@@ -13,12 +13,13 @@ from types import ModuleType
 from typing import Any
 
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobStatus, run_job, setup_globals
+from hydra.core.utils import run_job, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, OmegaConf, read_write
 
 from rankwise.code import snapshot
 from rankwise.schema import literal
+from rankwise.supervisor.rank.hydra_apps import configs
 
 OUTPUTS_IN_RUN_DIR = "hydra"
 """The folder that stands in for Hydra's output directory, on a node that does not share that and in a rerun."""
@@ -78,15 +79,7 @@ def run_trial(app: App, config: DictConfig, run_dir: str, _definitions: list[Any
     if here != run_dir:
         with read_write(config.hydra):
             config.hydra.runtime.output_dir = literal(os.path.join(here, OUTPUTS_IN_RUN_DIR))
-    return run_as_hydra(app.function, config, app.context)
-
-
-def run_as_hydra(function: TaskFunction, config: DictConfig, context: HydraContext) -> Any:
-    """Call `function` with Hydra's logging, callbacks and working directory. Return its value, or raise its error."""
-    returned = run_job(function, config, "hydra.runtime.output_dir", None, context)
-    if returned.status == JobStatus.FAILED:
-        raise returned._return_value  # The public property would first print the overrides, with any secret.
-    return returned.return_value
+    return configs.value_of(run_job(app.function, config, "hydra.runtime.output_dir", None, app.context))
 
 
 def _apps_modules() -> list[str]:
