@@ -81,3 +81,12 @@ def test_every_ranks_call_is_given_with_its_source(tmp_path):
 )
 def test_a_call_has_one_name_in_every_language(file, function, call):
     assert call_in([native(file, function)]) == call
+
+
+@pytest.mark.parametrize(
+    ("stack", "left"),
+    [([9, 8, 3, 2, 1], False), ([7, 3, 2, 1], False), ([9, 8, 4, 2, 1], True), ([5, 1], True), ([9, 8], False)],
+)
+def test_only_a_whole_stack_shows_that_a_call_has_returned(stack, left):
+    sampling = pytest.importorskip("rankwise.supervisor.native.sampling")
+    assert sampling.has_left([3, 2, 1], stack) is left
