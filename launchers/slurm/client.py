@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 from collections.abc import Sequence
+from datetime import timedelta
 
 from rankwise.execution.interfaces import JobRef, JobStatus, NoAnswer, Phase
 
@@ -92,6 +93,16 @@ def states(job_ids: Sequence[str]) -> dict[str, JobStatus]:
     if forgotten:
         found = {**_accounted(forgotten), **found}
     return {job_id: found.get(job_id) or _status(job_id, FORGOTTEN) for job_id in job_ids}
+
+
+def time_left_s(job_id: str) -> float | None:
+    """Return the time to a job's limit, or None if it has none. Slurm writes it as [[D-]H:]M:S."""
+    left = ask("squeue", "--noheader", "--array", f"--jobs={job_id}", "--format=%L", timeout_s=10)
+    found = re.match(r"\s*(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", left)
+    if not found:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in found.groups())
+    return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
 
 
 def own_jobs() -> list[tuple[str, str]]:

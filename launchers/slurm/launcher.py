@@ -133,6 +133,9 @@ class SlurmLauncher(Launcher):
             return interruptions.explain_lost_attempt(ref, status, attempt)
         return interruptions.explain_unstarted(ref, status)
 
+    def time_left_s(self, ref: JobRef) -> float | None:
+        return client.time_left_s(ref.job_id) if ref.job_id and client.is_here(ref) else None
+
     def exclude(self, ref: JobRef, hosts: Set[str]) -> None:
         if ref.job_id:
             client.exclude(ref.job_id, sorted(hosts))

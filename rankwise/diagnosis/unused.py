@@ -2,14 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from rankwise.formatting import amount, counted, duration, name_hosts, name_ranks
-from rankwise.results.files import read_json, read_record
+from rankwise.results.files import read_record
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord, ExitRecord
+from rankwise.results.resources import Requested, read_requested
 from rankwise.results.usage import UsageRecord
 
 MOST_LINES = 3
@@ -31,10 +30,7 @@ _LEAST_UNUSED_MIN = 15
 class Consumption:
     """What a run asked for, and what it used."""
 
-    cluster: Mapping[str, Any]
-    """The `cluster` section of its config."""
-    hosts: list[str | None]
-    """By rank."""
+    requested: Requested
     usage: UsageRecord | None
     peak_node_memory_bytes: int
     elapsed_s: float | None
@@ -43,15 +39,14 @@ class Consumption:
 
 def advise_on(run: RunDir, *, succeeded: bool) -> list[str]:
     """Return at most three lines of advice on a finished run, each with the setting to change."""
-    attempts, job = run.attempts(), read_json(run.job)
+    attempts, requested = run.attempts(), read_requested(run)
     records = [read_record(attempt.record, AttemptRecord) for attempt in attempts]
-    if not records or records[-1] is None or not isinstance(job, dict):
+    if not records:
         return []
     usage = read_record(attempts[-1].usage, UsageRecord)
-    cluster = job.get("config", {}).get("cluster", {})
     elapsed_s = sum(record.ended - record.started for record in records if record and record.ended)
-    peak = _peak_node_memory_bytes(attempts[-1], usage) if succeeded and cluster.get("mem_gb") else 0
-    return advise(Consumption(cluster, records[-1].hosts, usage, peak, elapsed_s if succeeded else None))
+    peak = _peak_node_memory_bytes(attempts[-1], usage) if succeeded and requested.mem_gb else 0
+    return advise(Consumption(requested, usage, peak, elapsed_s if succeeded else None))
 
 
 def advise(run: Consumption) -> list[str]:
@@ -72,7 +67,7 @@ def _peak_node_memory_bytes(attempt: AttemptDir, usage: UsageRecord | None) -> i
 
 
 def _idle_gpus(run: Consumption) -> str | None:
-    asked = run.cluster.get("gpus_per_node")
+    asked = run.requested.gpus_per_node
     usage = run.usage
     if not asked or not usage or not usage.gpu_percent or usage.measured_s < _LEAST_GPU_S or run.elapsed_s is None:
         return None
@@ -103,13 +98,13 @@ def _starved_ranks(run: Consumption) -> str | None:
         return None
     worst = max(usage.cpu_wait_percent)
     found = f"{name_ranks(starved).capitalize()} waited for a core, up to {worst:.0f}% of the time."
-    if run.cluster.get("launcher") in ("local", "mpi") and not run.cluster.get("cpus_per_rank"):
+    if run.requested.launcher in ("local", "mpi") and not run.requested.cpus_per_rank:
         return f"{found} Lower cluster.ranks_per_node, or set cluster.cpus_per_rank on a host with free cores."
-    return f"{found} Raise cluster.cpus_per_rank, which is {run.cluster.get('cpus_per_rank') or 1}."
+    return f"{found} Raise cluster.cpus_per_rank, which is {run.requested.cpus_per_rank or 1}."
 
 
 def _unused_memory(run: Consumption) -> str | None:
-    asked_gb, peak = run.cluster.get("mem_gb"), run.peak_node_memory_bytes
+    asked_gb, peak = run.requested.mem_gb, run.peak_node_memory_bytes
     if not asked_gb or not peak or peak > _UNUSED_SHARE * asked_gb * GIB:
         return None
     enough_gb = math.ceil(1.5 * peak / GIB + 0.25)  # Supervisors, staging and /dev/shm count against the limit too.
@@ -119,8 +114,8 @@ def _unused_memory(run: Consumption) -> str | None:
 
 
 def _unused_time(run: Consumption) -> str | None:
-    asked_min = run.cluster.get("time_min")
-    if run.elapsed_s is None or not isinstance(asked_min, int | float) or asked_min == DEFAULT_TIME_MIN:
+    asked_min = run.requested.time_min
+    if run.elapsed_s is None or not asked_min or asked_min == DEFAULT_TIME_MIN:
         return None
     enough_min = math.ceil(1.5 * run.elapsed_s / 60) + 5
     if run.elapsed_s > _UNUSED_SHARE * asked_min * 60 or asked_min - enough_min < _LEAST_UNUSED_MIN:
@@ -130,7 +125,7 @@ def _unused_time(run: Consumption) -> str | None:
 
 
 def _unused_cores(run: Consumption) -> str | None:
-    asked, usage = run.cluster.get("cpus_per_rank"), run.usage
+    asked, usage = run.requested.cpus_per_rank, run.usage
     if not asked or not usage or usage.measured_s < _LEAST_UNDERUSED_S or run.elapsed_s is None:
         return None
     busiest = max(usage.cpu_percent) / 100

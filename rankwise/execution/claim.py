@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rankwise.errors import Refused
 from rankwise.execution import owners
+from rankwise.report import first_page
 from rankwise.results.files import read_record
 from rankwise.results.layout import RESULTS, RunDir, SweepDir
 from rankwise.results.records import Owner
@@ -120,6 +121,8 @@ def _remove_setup(run: RunDir, trials: int) -> None:
     sweep = SweepDir(run.path)
     for path in (sweep.record, run.record, run.job, run.config, run.code, run.pickled_call, run.cancel_request):
         path.unlink(missing_ok=True)
+    if first_page.is_ours(run.report):
+        run.report.unlink()
     for number in range(trials):
         trial = sweep.trial(str(number))
         if trial.path.is_dir():

@@ -261,6 +261,14 @@ class JobTracker(ABC):
         last_line = read_last_line(RunDir(ref.run_dir).console)
         return Ending(f"the job ended, and its controller did not finish the run. {last_line}".strip())
 
+    def time_left_s(self, ref: JobRef) -> float | None:
+        """Return how long a running job has until its time limit, or None if it has no limit.
+
+        Raises:
+            NoAnswer: The scheduler did not answer.
+        """
+        return None
+
     def exclude(self, ref: JobRef, hosts: Set[str]) -> None:  # noqa: B027
         """Keep a job that the scheduler has requeued by itself away from `hosts`."""
 

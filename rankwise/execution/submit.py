@@ -9,6 +9,7 @@ from rankwise.execution.claim import ClaimedDirectory
 from rankwise.execution.interfaces import JobRef, Launcher, NoAnswer, Request, Submission
 from rankwise.execution.planning import launcher_of
 from rankwise.execution.store import RunStore
+from rankwise.report import first_page
 from rankwise.results import index
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def create_run(request: Request, launcher: str, token: str, add_files: AddFiles)
     with directory.released_on_error():
         add_files(request)
         RunStore(request.run).create(request.job, launcher, token)
+        first_page.write(request.run.report, "pending")
     return directory
 
 

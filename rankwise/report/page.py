@@ -21,6 +21,7 @@ from rankwise.results.files import read_json, read_lines, read_record, read_tail
 from rankwise.results.layout import RunDir
 from rankwise.results.metrics import LOSS_NAMES
 from rankwise.results.records import RunRecord
+from rankwise.results.resources import NodeSize, read_requested
 from rankwise.results.time_account import MEANINGS
 from rankwise.results.timing import Timing
 from rankwise.results.usage import RankState, UsageRecord
@@ -92,7 +93,8 @@ def write_report(run: RunDir, verdict: Verdict, *, is_live: bool = False) -> Non
     drawn = _metric_charts(run)
     if usage:
         most_ranks = max(map(len, grid.values()), default=1)
-        drawn += use_charts.draw(usage, evidence.record.started, _cluster(run), list(nodes.values()), most_ranks)
+        sizes = filter(None, (read_record(evidence.attempt.node(host).facts, NodeSize) for host in nodes))
+        drawn += use_charts.draw(usage, evidence.record.started, read_requested(run), list(sizes), most_ranks)
     if usage is None or verdict.kind == "host_oom":
         drawn.append(_rank_memory_chart(evidence, detailed, culprits))
     write_page(
@@ -128,11 +130,6 @@ def _busiest_ranks(evidence: Evidence) -> list[tuple[int, Timing]]:
     timings = read_timings(evidence.attempt)
     busiest = sorted(timings, key=lambda rank: timings[rank].wait_s)[:MOST_DETAILED]
     return [(rank, timings[rank]) for rank in sorted(busiest)]
-
-
-def _cluster(run: RunDir) -> dict[str, Any]:
-    job = read_json(run.job)
-    return dict(job.get("config", {}).get("cluster", {})) if isinstance(job, dict) else {}
 
 
 def _final_grid(evidence: Evidence, culprits: set[int]) -> dict[str, list[Cell]]:

@@ -1,23 +1,21 @@
 """Draws what a run's ranks used over time, against what they were given."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from rankwise.report import charts
+from rankwise.results.resources import NodeSize, Requested
 from rankwise.results.usage import UsageRecord
 
 GIB, MIB = 1 << 30, 1 << 20
 
 
 def draw(
-    usage: UsageRecord, started: float, cluster: Mapping[str, Any], nodes: list[dict[str, Any]], ranks_on_a_node: int
+    usage: UsageRecord, started: float, requested: Requested, nodes: list[NodeSize], ranks_on_a_node: int
 ) -> list[charts.Chart | None]:
     """Return the charts of CPU, memory, GPU and GPU memory. One with nothing to show is None.
 
     Args:
         usage: The attempt's record.
         started: When the attempt began.
-        cluster: The `cluster` section of the config.
+        requested: What the job asked for.
         nodes: What some of the nodes have said of themselves.
         ranks_on_a_node: The most that any node has.
     """
@@ -39,26 +37,26 @@ def draw(
         return chart(f"{title} ({symbol})", name, unit, label, given)
 
     return [
-        chart("Cores a rank, on average", "cpu_percent", 100, *_cores_given(cluster, nodes, ranks_on_a_node)),
-        memory_chart("Memory of the fullest node", "node_memory_bytes", *_memory_given(cluster, nodes)),
+        chart("Cores a rank, on average", "cpu_percent", 100, *_cores_given(requested, nodes, ranks_on_a_node)),
+        memory_chart("Memory of the fullest node", "node_memory_bytes", *_memory_given(requested, nodes)),
         chart("GPU use, on average (%)", "gpu_percent", 1, "allocated", 100),
         memory_chart("Memory of the fullest GPU", "gpu_memory_bytes", "allocated", usage.gpu_size_bytes),
     ]
 
 
-def _cores_given(cluster: Mapping[str, Any], nodes: list[dict[str, Any]], ranks: int) -> tuple[str, float | None]:
+def _cores_given(requested: Requested, nodes: list[NodeSize], ranks: int) -> tuple[str, float | None]:
     """Return a label, and a rank's cores as a percentage."""
-    if cluster.get("cpus_per_rank") or cluster.get("launcher") == "slurm":
-        return "allocated", 100 * (cluster.get("cpus_per_rank") or 1)
-    cores = min((node["cpus"] for node in nodes if node.get("cpus")), default=0)
+    if requested.cpus_per_rank or requested.launcher == "slurm":
+        return "allocated", 100 * (requested.cpus_per_rank or 1)
+    cores = min((node.cpus for node in nodes if node.cpus), default=0)
     return "its share of the node", 100 * cores / ranks
 
 
-def _memory_given(cluster: Mapping[str, Any], nodes: list[dict[str, Any]]) -> tuple[str, float | None]:
+def _memory_given(requested: Requested, nodes: list[NodeSize]) -> tuple[str, float | None]:
     """Return a label, and a node's memory in bytes."""
-    if cluster.get("mem_gb"):
-        return "allocated", cluster["mem_gb"] * GIB
-    limits = [node["memory_limit_bytes"] for node in nodes if node.get("memory_limit_bytes")]
+    if requested.mem_gb:
+        return "allocated", requested.mem_gb * GIB
+    limits = [node.memory_limit_bytes for node in nodes if node.memory_limit_bytes]
     if limits:
         return "allocated", min(limits)
-    return "the node's", min((node["memory_bytes"] for node in nodes if node.get("memory_bytes")), default=None)
+    return "the node's", min((node.memory_bytes for node in nodes if node.memory_bytes), default=None)

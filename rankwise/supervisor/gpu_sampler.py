@@ -68,9 +68,9 @@ def read(scratch: Path, environment: Mapping[str, str], family: Set[int]) -> tup
     if time.monotonic() - sample["time"] > STALE_S:
         return [], []
     visible = gpus.visible(sample["gpus"], environment)
-    own = [gpu for gpu in visible if not family.isdisjoint(gpu.get("processes", []))] or gpus.assigned(
-        sample["gpus"], environment
-    )
+    own = [gpu for gpu in visible if not family.isdisjoint(gpu.get("processes", []))]
+    if not own:  # In a container, NVML gives the host's process ids.
+        own = gpus.assigned(sample["gpus"], environment)
     if not own and environment.get("LOCAL_WORLD_SIZE", "1") == "1":
         own = visible
     return _as_uses(visible), _as_uses(own)
