@@ -164,14 +164,21 @@ def many(folder: Path, scale: float) -> list[Row]:
     script = machine.script("print('done')", "project/task.py")
     small, large = (sweep(machine, count, script, samples_memory=True) for count in (few, more))
     small_ms, large_ms = 1000 * small.seconds / few, 1000 * large.seconds / more
+    each = f"{large_ms:.0f} ms, {large_ms / small_ms:.2f} of that at {few:,}"
     memory = f"{large.memory_bytes >> 20} MiB, {large.memory_bytes / small.memory_bytes:.2f} of that at {few:,}"
     return [
-        (f"{more:,} trials: the time of one", f"{large_ms:.0f} ms, {large_ms / small_ms:.2f} of that at {few:,}", "1.2"),
+        (
+            f"{more:,} trials: the time of one",
+            each,
+            "1.2",
+        ),
         ("the memory of all their processes", memory, "1.2"),
     ]
 
 
-CASES: dict[str, Callable[[Path, float], list[Row]]] = {case.__name__: case for case in (trivial, packed, preloaded, many)}
+CASES: dict[str, Callable[[Path, float], list[Row]]] = {
+    case.__name__: case for case in (trivial, packed, preloaded, many)
+}
 
 
 def measure(cases: tuple[str, ...] = tuple(CASES), scale: float = 1) -> list[Row]:

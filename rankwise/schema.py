@@ -29,6 +29,17 @@ def load(cls: type[T], data: Any, key: str = "", *, ignore_unknown: bool = False
     return typing.cast(T, _convert(cls, data, key, ignore_unknown))
 
 
+def prepare(*hints: Any) -> None:
+    """Work out now how to load these types and all that they hold, so that processes forked later need not."""
+    for hint in hints:
+        if dataclasses.is_dataclass(hint):
+            _plain_types(hint)
+            _required(hint)
+            prepare(*_hints(hint).values())
+        else:
+            prepare(*_parts(hint)[1])
+
+
 @functools.cache
 def _hints(cls: Any) -> dict[str, Any]:
     return typing.get_type_hints(cls)

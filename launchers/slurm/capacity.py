@@ -49,6 +49,19 @@ def check(cluster: Cluster, pack_nodes: int | None = None) -> None:
         _require_size(cluster, nodes, where)
 
 
+def gpus_of_whole_node(cluster: Cluster, at_least: int) -> int:
+    """Return the GPUs of the smallest node that a job may get, of those that have `at_least` so many.
+
+    --exclusive gives a job all of a node's cores, but in Slurm 22.05 only the GPUs that it asks for.
+    """
+    nodes = _all_nodes()
+    if cluster.partition:
+        nodes = [node for node in nodes if node.partition in cluster.partition.split(",")]
+    if cluster.pack_hosts:
+        nodes = [node for node in nodes if node.name in cluster.pack_hosts]
+    return min((node.gpus for node in nodes if node.gpus >= at_least), default=at_least)
+
+
 def _require_one_slurm() -> None:
     for program in ("sbatch", "squeue"):
         if shutil.which(program) is None:

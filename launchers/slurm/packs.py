@@ -16,6 +16,7 @@ from rankwise.results.records import AttemptRecord, Interruption
 
 from .. import pool
 from ..packing import PackedAllocation
+from . import capacity
 from .allocation import SlurmAllocation, srun
 
 
@@ -24,13 +25,14 @@ def whole_nodes(submission: Submission) -> Cluster:
     cluster = cluster_of(submission.requests[0].job)
     trials = [request.job.config["cluster"] for request in submission.requests]
     most_cores = max((trial["ranks_per_node"] or 1) * (trial["cpus_per_rank"] or 1) for trial in trials)
+    most_gpus = max(trial["gpus_per_node"] or 0 for trial in trials)
     return dataclasses.replace(
         cluster,
         nodes=sweep_of(submission.requests[0].job).pack_nodes,
         hosts=cluster.pack_hosts,
         ranks_per_node=1,
         cpus_per_rank=None,
-        gpus_per_node=max(trial["gpus_per_node"] or 0 for trial in trials),
+        gpus_per_node=most_gpus and capacity.gpus_of_whole_node(cluster, most_gpus),
         mem_gb=None,
         sbatch={"exclusive": True, "mincpus": most_cores, **_all_memory(cluster), **cluster.sbatch},
     )

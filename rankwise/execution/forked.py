@@ -8,9 +8,17 @@ import importlib
 import os
 import sys
 
+from rankwise import schema
+from rankwise.config.cluster import Cluster
+from rankwise.config.sweep import Sweep
 from rankwise.execution import conclusion, controller, registry
+from rankwise.job import Job
 from rankwise.results.layout import RunDir
+from rankwise.results.records import AttemptRecord, ExitRecord, RunRecord
+from rankwise.results.verdict import Verdict
 from rankwise.supervisor import fork_server
+from rankwise.supervisor.node_messages import Report
+from rankwise.supervisor.protocol import Status
 
 _IMPORTED_ON_USE = ("filelock", "psutil", "rankwise.code.restore", "rankwise.diagnosis.render")
 
@@ -22,6 +30,7 @@ def main(descriptor: str, launcher: str) -> int:
         importlib.import_module(name)
     registry.get(launcher)
     conclusion.load_ahead()
+    schema.prepare(Job, Cluster, Sweep, RunRecord, AttemptRecord, ExitRecord, Verdict, Status, Report)
     run_dir, token = fork_server.serve(int(descriptor))
     return controller.main(RunDir(run_dir), token)
 

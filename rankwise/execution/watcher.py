@@ -21,6 +21,7 @@ READ_EVERY_S = 0.3
 READING_SHARE = 0.05
 """The most of its time that the thread spends reading records, however many runs there are."""
 FIRST_POLL_S, LONGEST_POLL_S = 0.3, 15.0
+LONGEST_PAUSE_PER_RUN_S = 0.01
 POLL_SLOWDOWN = 1.25
 TRIES_TO_FINISH = 3
 
@@ -36,7 +37,8 @@ class _Watched:
 class _Watcher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._runs: list[_Watched] = []
+        self._runs: dict[str, list[_Watched]] = {}
+        """By run directory."""
         self._exited: set[str] = set()
         self._wake = threading.Event()
         self._thread: threading.Thread | None = None
@@ -46,7 +48,7 @@ class _Watcher:
     def add(self, handle: RunHandle) -> None:
         """Complete `handle` when its run ends."""
         with self._lock:
-            self._runs.append(_Watched(handle))
+            self._runs.setdefault(str(handle.dir), []).append(_Watched(handle))
             if self._thread is None or not self._thread.is_alive():  # A fork leaves no thread behind.
                 self._last_poll = time.monotonic()
                 self._thread = threading.Thread(target=self._run, name="rankwise watcher", daemon=True)
@@ -59,29 +61,41 @@ class _Watcher:
         self._wake.set()
 
     def _run(self) -> None:
+        next_full_look = 0.0
         while True:
             self._wake.clear()
+            is_full_look = time.monotonic() >= next_full_look
             with self._lock:
-                runs = self._runs = [run for run in self._runs if not run.handle.done()]
                 exited, self._exited = self._exited, set()
-                if not runs:
-                    self._thread = None
-                    return
-                runs = list(runs)
+                # A controller's exit costs a look at its own run only, or a sweep would take quadratic time.
+                run_dirs = list(self._runs) if is_full_look else list(exited & self._runs.keys())
+                runs = [run for run_dir in run_dirs for run in self._runs[run_dir]]
             started = time.monotonic()
             try:
-                self._look(runs, exited)
+                self._look(runs, exited, is_full_look=is_full_look)
             except Exception:  # If this thread ended, every waiter would wait for ever.
                 logger.exception("Watching the runs failed, and is tried again.")
                 time.sleep(LONGEST_POLL_S)
-            reading_s = time.monotonic() - started
-            self._wake.wait(min(LONGEST_POLL_S, max(READ_EVERY_S, reading_s / READING_SHARE)))
+            if is_full_look:
+                next_full_look = time.monotonic() + _pause_s(time.monotonic() - started, len(runs))
+            with self._lock:
+                self._forget_finished(run_dirs)
+                if not self._runs:
+                    self._thread = None
+                    return
+            self._wake.wait(max(0, next_full_look - time.monotonic()))
 
-    def _look(self, runs: list[_Watched], exited: set[str]) -> None:
+    def _forget_finished(self, run_dirs: list[str]) -> None:
+        for run_dir in run_dirs:
+            self._runs[run_dir] = [run for run in self._runs[run_dir] if not run.handle.done()]
+            if not self._runs[run_dir]:
+                del self._runs[run_dir]
+
+    def _look(self, runs: list[_Watched], exited: set[str], *, is_full_look: bool) -> None:
         for run in runs:
             self._read(run)
         unfinished = [run for run in runs if not run.handle.done()]
-        if time.monotonic() >= self._last_poll + self._poll_interval_s:
+        if is_full_look and time.monotonic() >= self._last_poll + self._poll_interval_s:
             self._poll(unfinished)
             self._last_poll = time.monotonic()
             self._poll_interval_s = min(LONGEST_POLL_S, self._poll_interval_s * POLL_SLOWDOWN)
@@ -111,6 +125,12 @@ class _Watcher:
             self._poll_interval_s = FIRST_POLL_S
             if run.polls_since_end >= TRIES_TO_FINISH and not run.handle.done():
                 run.handle.complete(_verdict_without_record(polled))
+
+
+def _pause_s(reading_s: float, count: int) -> float:
+    """Return how long to wait after a look at all `count` runs. A stalled disk must not make that very long."""
+    longest_s = max(LONGEST_POLL_S, count * LONGEST_PAUSE_PER_RUN_S)
+    return min(longest_s, max(READ_EVERY_S, reading_s / READING_SHARE))
 
 
 def _verdict_without_record(polled: reconcile.Polled) -> Verdict:

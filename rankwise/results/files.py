@@ -49,7 +49,12 @@ def write_atomically(path: Path, data: bytes, mode: int = 0o666) -> None:
 
 def write_json(path: Path, record: Any, indent: int | None = 1) -> None:
     """Replace a file with a dataclass or plain data, as JSON."""
-    write_atomically(path, json.dumps(record, indent=indent, default=dataclasses.asdict).encode() + b"\n")
+    write_atomically(path, json.dumps(record, indent=indent, default=_fields_of).encode() + b"\n")
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    """Return a dataclass's fields. `dataclasses.asdict` would also copy all that they hold, which is slow."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def forget_failed_lookups(path: Path) -> None:

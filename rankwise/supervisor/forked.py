@@ -10,16 +10,17 @@ import os
 import signal
 import sys
 
+from rankwise import schema
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
 from rankwise.supervisor import fork_server, signals
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
-from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE
+from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails, Orders
 from rankwise.supervisor.rank import bootstrap, preload
 
 _SUPERVISORS_OWN = (TICKET_VARIABLE, FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE)
-_IMPORTED_ON_USE = ("rankwise.code.restore", "rankwise.supervisor.rank.calling", "encodings.idna")
+_IMPORTED_ON_USE = ("gzip", "rankwise.code.restore", "rankwise.supervisor.rank.calling", "encodings.idna")
 _COLLECTION_THRESHOLDS = gc.get_threshold()
 
 
@@ -61,6 +62,7 @@ def main(descriptor: str, *modules: str) -> None:
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
+    schema.prepare(AttemptDetails, Orders)
     set_by_imports = _preload(descriptor, list(modules))
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
     arguments = fork_server.serve(int(descriptor))

@@ -45,11 +45,11 @@ class Meter:
         self.memory_bytes = 0
         self._pid = pid
         self._samples = samples
-        self._family: list[psutil.Process] = []
+        self._family = _alone(pid)
         self._polling_threads: list[str] = []
         self._io: dict[int, int] = {}
         self._started = time.monotonic()
-        self._next_refresh = 0.0
+        self._next_refresh = self._started + FAMILY_REFRESH_S  # A new rank has no descendants to find.
         self._next_sample = 0.0
 
     def family(self) -> list[psutil.Process]:
@@ -121,6 +121,13 @@ def family_memory_bytes(family: list[psutil.Process], rank: int) -> int:
         if process.pid != rank:
             memory -= getattr(usage, "shared", 0)
     return memory
+
+
+def _alone(pid: int) -> list[psutil.Process]:
+    try:
+        return [psutil.Process(pid)]
+    except psutil.Error:
+        return []
 
 
 def _total_io(task: int | str) -> int:

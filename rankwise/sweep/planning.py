@@ -133,9 +133,24 @@ def plan(invocation: Invocation, composer: Composer, choices: list[list[Override
             raise Refused(f"Trial {number} ({which}): {error}\nNothing was started.") from None
         words = [str(override) for override in chosen if override.key != "run.dir"]
         words, settings = job.secrets().conceal([words, settings])
+        if planned:
+            share_equal_parts(planned[-1][1], job)
         planned.append((Trial(str(number), words, settings), job))
     first = planned[0][1].run
     return PlannedSweep.of(sweep_path(first.dir, first.name), planned)
+
+
+def share_equal_parts(earlier: Job, job: Job) -> None:
+    """Make `job` use the objects of `earlier` where they are the same, so that many trials take little memory.
+
+    The `run` settings are left out, as each trial's are changed when it is stored. `repr` tells 1 from 1.0 and True.
+    """
+    for name in ("watch", "debug", "staging", "workflow", "paths"):
+        if repr(getattr(job, name)) == repr(getattr(earlier, name)):
+            setattr(job, name, getattr(earlier, name))
+    for name, section in earlier.config.items():
+        if name != "run" and name in job.config and repr(job.config[name]) == repr(section):
+            job.config[name] = section
 
 
 def _require_same_secrets(jobs: list[Job]) -> None:

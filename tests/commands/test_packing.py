@@ -30,10 +30,11 @@ TRIAL = """
         held = [b"x" * (10 << 20) for _ in range(60)]
     if args.do in ("grow", "hang"):
         time.sleep(600)
+    deadline = time.monotonic() + 30
     while len(pathlib.Path("starts").read_text().split()) < args.together:
+        assert time.monotonic() < deadline, "too few trials run at once"
         time.sleep(0.05)
     while args.do == "wait" and args.n and not os.path.exists("go"):
-        pathlib.Path(f"alive-{args.n}-{os.environ['RANKWISE_ATTEMPT']}").touch()
         time.sleep(0.1)
 """
 
@@ -103,7 +104,7 @@ def test_no_process_of_a_sweep_outlives_a_kill(local, victim):
     wait_for(lambda: starts(local))
     controller = Run(started.run.dir / "0").record["owner"]["pid"]
     os.kill(started.process.pid if victim == "submitter" else controller, signal.SIGKILL)
-    started.finish()
+    started.finish(120)
     wait_for(lambda: not started.run.survivors())
 
 
@@ -161,7 +162,7 @@ def test_one_trial_is_cancelled_alone_and_then_the_pack(login):
     wait_for(lambda: len(starts(login)) == 6)
     assert [trial.record["state"] for trial in trials(started.run)[1:5]] == ["cancelled", *3 * ["running"]]
     assert login.rankwise("cancel", started.run.dir).returncode == 0
-    assert [trial.record["state"] for trial in trials(started.finish())] == ["succeeded", *7 * ["cancelled"]]
+    assert [trial.record["state"] for trial in trials(started.finish(120))] == ["succeeded", *7 * ["cancelled"]]
     wait_for(lambda: not login.command("squeue", "--noheader").stdout)
 
 
@@ -179,7 +180,7 @@ def test_only_unfinished_trials_run_in_the_next_allocation(login, ending):
     (login.folder / "go").touch()
     wait_for(lambda: "PENDING" in login.command("squeue", "--jobs", job_id, "--format=%T").stdout)
     login.command("scontrol", "update", f"JobId={job_id}", "StartTime=now", "TimeLimit=10")
-    sweep = started.finish()
+    sweep = started.finish(120)
     assert sweep.status == 0 and starts(login) == [0, 1, 1, 2, 2, 3, 3, 4, 4, 5]
     assert trials(sweep)[1].json("attempts/1/verdict.json")["kind"] == ending
 
@@ -193,7 +194,7 @@ def test_a_trial_on_a_node_that_is_cut_off_ends_before_it_runs_again(login, test
     testbed("link", "n2", "down")
     wait_for(lambda: all(runs[number].json("attempts/1/verdict.json") for number in lost))
     (login.folder / "go").touch()
-    assert started.finish().status == 0 and len(lost) == 2 and starts(login).count(0) == 1
+    assert started.finish(120).status == 0 and len(lost) == 2 and starts(login).count(0) == 1
     for number in lost:
         assert runs[number].json("attempts/1/verdict.json")["hosts"] == ["n2"]
         again = seen(runs[number], attempt=runs[number].record["attempts"])

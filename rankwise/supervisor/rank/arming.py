@@ -48,10 +48,21 @@ def forget_hidden_modules(folder: str) -> None:
     names = list(sys.modules)
     # Python itself has imported `site` and all before it, and a program never could hide those.
     ours = names[names.index("site") + 1 :]
+    entries = _entries(folder)
     for name in ours:
+        if entries is not None and name not in entries:
+            continue
         origin = getattr(getattr(sys.modules[name], "__spec__", None), "origin", None)
         if name not in sys.stdlib_module_names or origin in ("built-in", "frozen"):
             continue
         hiding = importlib.machinery.PathFinder.find_spec(name, [folder])
         if hiding and hiding.origin and hiding.origin != origin:
             del sys.modules[name]
+
+
+def _entries(folder: str) -> set[str] | None:
+    """Return the names in a folder without their extensions, or None if it cannot be listed, as a ZIP file cannot."""
+    try:
+        return {entry.partition(".")[0] for entry in os.listdir(folder or ".")}
+    except OSError:
+        return None
