@@ -16,6 +16,7 @@ from rankwise.diagnosis.judge import judge
 from rankwise.job import Job
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.supervisor.client import HubClient
+from rankwise.supervisor.hub.listener import Listener
 from rankwise.supervisor.hub.server import Hub
 from rankwise.supervisor.protocol import HEARTBEAT_S, Status, Ticket
 
@@ -79,7 +80,7 @@ def simulate(ticket: Ticket) -> None:
 
 
 def time_hub(job: Job, run: RunDir) -> list[tuple[str, str, str]]:
-    hub = Hub(dataclasses.replace(job, world_size=SUPERVISORS), run, run.attempt(1), one_host=True)
+    hub = Hub(dataclasses.replace(job, world_size=SUPERVISORS), run, run.attempt(1), Listener(None, one_host=True))
     crowd = multiprocessing.get_context("spawn").Process(target=simulate, args=(hub.ticket,), daemon=True)
     crowd.start()
     marks = [(time.monotonic(), 0.0)]

@@ -14,6 +14,7 @@ from rankwise.job import Job
 from rankwise.results import metrics, reserve
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.supervisor import processes
+from rankwise.supervisor.hub.listener import Listener
 from rankwise.supervisor.hub.server import Hub
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class AttemptRunner:
             job,
             run,
             attempt,
-            one_host=spec.one_host,
+            Listener(job.interface, one_host=spec.one_host),
             expected_hosts=spec.expected_hosts,
             environment=spec.forwarded,
             offers_sources=spec.offers_sources,

@@ -1,8 +1,6 @@
-"""The hub's socket: it serves the supervisors, and writes down what only it can know."""
+"""The hub: it serves the supervisors, and writes down what only it can know."""
 
 import dataclasses
-import errno
-import json
 import logging
 import os
 import resource
@@ -11,18 +9,16 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import zmq
-
 from rankwise import schema
-from rankwise.errors import Refused
 from rankwise.formatting import name_hosts
 from rankwise.job import Job
 from rankwise.results.files import append_line, read_record, write_atomically, write_json
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.staging.plan import variable
-from rankwise.supervisor import network, signals
+from rankwise.supervisor import signals
 from rankwise.supervisor.hub import placement
+from rankwise.supervisor.hub.listener import Caller, Listener
 from rankwise.supervisor.hub.monitor import Monitor
 from rankwise.supervisor.hub.services import FileService, SharedValues
 from rankwise.supervisor.hub.usage import UsageHistory
@@ -33,11 +29,8 @@ from rankwise.supervisor.protocol import (
     AttemptDetails,
     Orders,
     Status,
-    Ticket,
-    encode,
 )
 from rankwise.supervisor.stager import Stager, Task
-from rankwise.wire import keyed_socket, new_key
 
 if TYPE_CHECKING:
     from rankwise.supervisor.hub.outputs import Deliveries
@@ -48,8 +41,6 @@ TICK_S, CALM_TICK_S = 0.05, 0.4
 SUSPENDED_S = 1.0
 """A longer gap between two turns of the loop was a suspension, or a stalled disk, and does not count as time."""
 
-Caller = tuple[bytes, int]
-
 
 class Hub:
     """Serves one attempt's supervisors, one `turn` at a time. Its `monitor` makes the decisions."""
@@ -59,19 +50,19 @@ class Hub:
         job: Job,
         run: RunDir,
         attempt: AttemptDir,
+        listener: Listener,
         *,
-        one_host: bool,
         expected_hosts: Sequence[str] = (),
         environment: Mapping[str, str] | None = None,
         offers_sources: bool = False,
     ) -> None:
-        """Listen for supervisors, and write the ticket and the attempt's first record.
+        """Write the ticket and the attempt's first record.
 
         Args:
             job: The job.
             run: Its run directory.
             attempt: The attempt to serve.
-            one_host: All supervisors are on this host, so the hub listens on the loopback address only.
+            listener: The socket that the supervisors call.
             expected_hosts: The host of each rank, where the launcher knows that beforehand.
             environment: Variables to give the supervisors, where the launcher does not pass them on.
             offers_sources: This host takes part in staging even if it runs no ranks.
@@ -82,7 +73,8 @@ class Hub:
         self.monitor = Monitor(job, self.record, self.say)
         self.usage = UsageHistory(self.monitor, job.world_size)
         self.cancel_requested = False
-        self._job, self._run, self._attempt = job, run, attempt
+        self.attempt = attempt
+        self._job, self._run, self._listener = job, run, listener
         self._offers_sources = offers_sources
         self._files, self._values = FileService(run, attempt), SharedValues()
         self._routes: dict[int, bytes] = {}
@@ -96,25 +88,16 @@ class Hub:
         self._clock = time.monotonic()
         self._next_tick = self._next_housekeeping = self._next_sign_of_life = 0.0
         _allow_connections(5 * job.world_size)
-        self.ticket = self._bind([network.LOOPBACK] if one_host else network.own_addresses(job.interface))
+        self.ticket = listener.ticket
         self._deliveries: Deliveries | None = None
-        nonce = os.urandom(12).hex()
+        nonce = listener.nonce
         records = filter(None, (read_record(each.record, AttemptRecord) for each in run.attempts()))
         earlier = [[record.started, record.ended or time.time()] for record in records if record.started]
-        details = AttemptDetails(job, str(run.path), attempt.number, nonce, earlier, dict(environment or {}))
-        self._details = dataclasses.asdict(details)
+        self.details = AttemptDetails(job, str(run.path), attempt.number, nonce, earlier, dict(environment or {}))
+        self._answer_to_join = dataclasses.asdict(self.details)
         write_atomically(attempt.nonce, nonce.encode(), mode=0o600)  # It names the nodes' scratch folders.
         write_atomically(run.ticket, self.ticket.encode().encode(), mode=0o600)
         self.save()
-
-    def _bind(self, addresses: list[str]) -> Ticket:
-        key = new_key()
-        self._socket = keyed_socket(zmq.ROUTER, key, server=True)
-        self._socket.router_mandatory = True  # So that sending tells us who has hung up.
-        self._socket.backlog = 4096
-        self._socket.rcvhwm = self._socket.sndhwm = 32
-        address = addresses[0] if len(addresses) == 1 else "*"
-        return Ticket(addresses, self._socket.bind_to_random_port(f"tcp://{address}"), key)
 
     def say(self, event: str, message: str | None, **details: Any) -> None:
         """Add to the timeline. Whoever follows the job is shown the events that have a message."""
@@ -122,7 +105,7 @@ class Hub:
         if message:
             line["message"] = message
         try:
-            append_line(self._attempt.events, line)
+            append_line(self.attempt.events, line)
         except OSError as error:
             logger.debug("An event is missing from the timeline: %s", error)
 
@@ -133,7 +116,7 @@ class Hub:
         if self.record == self._saved:
             return
         try:
-            write_json(self._attempt.record, self.record)
+            write_json(self.attempt.record, self.record)
         except OSError as error:
             logger.debug("The attempt's record could not be written: %s", error)
             return
@@ -143,12 +126,12 @@ class Hub:
         """Serve the supervisors for a moment. While all is well we wake seldom, as we may share a core with a rank."""
         if not seconds:
             seconds = CALM_TICK_S if self.monitor.calm else TICK_S
-        self._socket.poll(int(seconds * 1000))
+        self._listener.has_call(seconds)
         now = time.monotonic()
         self.monitor.now += min(now - self._clock, SUSPENDED_S)
         self._clock = now
-        while time.monotonic() < now + 4 * TICK_S and self._socket.poll(0):
-            self._serve(self._socket.recv_multipart())
+        while time.monotonic() < now + 4 * TICK_S and self._listener.has_call():
+            self._listener.serve(self._dispatch)
         # A tick looks at every rank, so a large job has fewer of them.
         if now >= self._next_tick and not self.monitor.over:
             self._next_tick = now + min(4 * TICK_S, self._job.world_size / 5000)
@@ -169,7 +152,7 @@ class Hub:
         monitor.tick()
         for caller, number in list(self._dump_callers.items()):
             if monitor.dump_is_in(number):
-                self._answer(caller, value=self._dump_callers.pop(caller))
+                self._listener.answer(caller, value=self._dump_callers.pop(caller))
         self._announce()
 
     def _give_sign_of_life(self) -> None:
@@ -177,7 +160,7 @@ class Hub:
             return
         self._next_sign_of_life = self.monitor.now + SIGN_OF_LIFE_S
         try:
-            os.utime(self._attempt.nonce)
+            os.utime(self.attempt.nonce)
         except OSError as error:
             logger.debug("The hub cannot show that it is alive: %s", error)
 
@@ -209,7 +192,7 @@ class Hub:
         source_hosts = []
         if self._offers_sources and elsewhere and self._job.staging.datasets:
             source_hosts.append(socket.gethostname())
-        self._assignments = placement.assign(self._job, self._attempt.number - 1, members, source_hosts)
+        self._assignments = placement.assign(self._job, self.attempt.number - 1, members, source_hosts)
         self.record.staging = bool(self._job.staging.datasets)
         self.say("staging" if self.record.staging else "joined", None)
         if source_hosts:
@@ -226,9 +209,9 @@ class Hub:
             progress = self._deliveries.progress()
         try:
             if progress:
-                write_json(self._attempt.progress, progress)
+                write_json(self.attempt.progress, progress)
             else:
-                self._attempt.progress.unlink(missing_ok=True)
+                self.attempt.progress.unlink(missing_ok=True)
         except OSError as error:
             logger.debug("The progress could not be written: %s", error)
 
@@ -252,7 +235,7 @@ class Hub:
         )
 
     def _send_orders(self, rank: int) -> bool:
-        return self._send(self._routes[rank], {"orders": self._orders(rank)})
+        return self._listener.send(self._routes[rank], {"orders": self._orders(rank)})
 
     def _announce(self) -> None:
         monitor = self.monitor
@@ -270,32 +253,6 @@ class Hub:
                 self._send_orders(rank)
             self.save()
 
-    def _send(self, route: bytes, header: dict[str, Any], payload: bytes = b"") -> bool:
-        """Send a message, and return whether the peer is connected. One that is not reading misses it."""
-        try:
-            self._socket.send_multipart([route, encode(header), payload], zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return error.errno != errno.EHOSTUNREACH
-        return True
-
-    def _answer(self, caller: Caller, payload: bytes = b"", **fields: Any) -> None:
-        self._send(caller[0], {"id": caller[1], **fields}, payload)
-
-    def _serve(self, parts: list[bytes]) -> None:
-        caller = (parts[0], 0)
-        try:
-            route, header, payload = parts
-            request = json.loads(header)
-            caller = (route, request.pop("id", 0))
-            self._dispatch(caller, request.pop("op"), request, payload)
-        except OSError as error:
-            self._answer(caller, error=error.strerror or str(error), errno=error.errno)
-        except (Refused, ValueError, TypeError, LookupError, AttributeError) as error:
-            self._answer(caller, error=f"the hub cannot read this request: {error}", errno=errno.EINVAL)
-        except Exception as error:  # One call that fails must not end the job.
-            logger.exception("The hub could not answer a call.")
-            self._answer(caller, error=f"the hub failed: {error!r}", errno=errno.EIO)
-
     def _dispatch(self, caller: Caller, op: str, request: dict[str, Any], payload: bytes) -> None:
         match op:
             case "status":
@@ -310,36 +267,30 @@ class Hub:
             case "open_delivery":
                 members = {rank: member.status for rank, member in self.monitor.members.items()}
                 terms = self._open_deliveries().open(request["rank"], request["folder"], members, self.monitor.now)
-                self._answer(caller, value=terms)
+                self._listener.answer(caller, value=terms)
             case "delivery_status":
                 self._open_deliveries().hear(caller[0], request["status"], self.monitor.now)
-            case "ping":
-                self._answer(caller, value=None)
             case "join":
                 self._check_rank(request["rank"])
-                self._answer(caller, value=self._details)
+                self._listener.answer(caller, value=self._answer_to_join)
             case "post":
-                ready, values = self._values.post(caller, **request)
-                for waiter in ready:
-                    self._answer(waiter, value=values)
-                if not ready:
-                    self._answer(caller)
+                self._values.serve(self._listener, caller, request)
             case "dump":
                 if caller not in self._dump_callers:
                     self._dump_callers[caller] = self.monitor.order_dump()
-                self._answer(caller)
+                self._listener.answer(caller)
             case "usage":
-                self._answer(caller, value=self.usage.moment(time.time()))
+                self._listener.answer(caller, value=self.usage.moment(time.time()))
             case "cancel":
                 self.cancel_requested = True
-                self._answer(caller, value=None)
+                self._listener.answer(caller, value=None)
             case "read":
-                self._answer(caller, self._files.read(**request), value=None)
+                self._listener.answer(caller, self._files.read(**request), value=None)
             case "write":
                 self._files.write(payload, **request)
-                self._answer(caller, value=None)
+                self._listener.answer(caller, value=None)
             case "rename" | "names" | "remove":
-                self._answer(caller, value=getattr(self._files, op)(**request))
+                self._listener.answer(caller, value=getattr(self._files, op)(**request))
             case _:
                 raise ValueError(f"there is no call {op!r}")
 
@@ -348,7 +299,9 @@ class Hub:
         if self._deliveries is None:
             from rankwise.supervisor.hub.outputs import Deliveries
 
-            deliveries = self._deliveries = Deliveries(self._run, self._attempt, self.record, self.ticket, self._send)
+            deliveries = self._deliveries = Deliveries(
+                self._run, self.attempt, self.record, self.ticket, self._listener.send
+            )
             self.monitor.deliveries_ended = lambda: deliveries.finish(self.monitor.now)
         return self._deliveries
 
@@ -368,8 +321,8 @@ class Hub:
             self._stager.kill()
         if self._deliveries:
             self._deliveries.close()
-        self._socket.close(linger=100)
-        for path in (self._run.ticket, self._attempt.nonce, self._attempt.progress, self._attempt.failed_marker):
+        self._listener.close()
+        for path in (self._run.ticket, self.attempt.nonce, self.attempt.progress, self.attempt.failed_marker):
             try:
                 path.unlink(missing_ok=True)
             except OSError as error:

@@ -10,6 +10,7 @@ from rankwise.results import reserve
 from rankwise.results.files import PARTIAL
 from rankwise.results.layout import AttemptDir, RankDir, RunDir
 from rankwise.supervisor.client import CHUNK_BYTES
+from rankwise.supervisor.hub.listener import Caller, Listener
 
 
 class FileService:
@@ -105,6 +106,14 @@ class SharedValues:
     def __init__(self) -> None:
         self._posts: dict[str, dict[int, Any]] = {}
         self._waiting: dict[str, list[Any]] = {}
+
+    def serve(self, listener: Listener, caller: Caller, request: dict[str, Any]) -> None:
+        """Take a call with the arguments of `post`, and answer all who can now be answered."""
+        ready, values = self.post(caller, **request)
+        for waiter in ready:
+            listener.answer(waiter, value=values)
+        if not ready:
+            listener.answer(caller)
 
     def post(self, caller: Any, tag: str, size: int, index: int | None, value: Any) -> tuple[list[Any], list[Any]]:
         """Post `value` in slot `index`, unless that is taken or None.
