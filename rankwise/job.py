@@ -180,6 +180,11 @@ class Job:
         run = dataclasses.replace(self.run, env=map_text(self.run.env, fill))
         return dataclasses.replace(self, command=command, run=run)
 
+    @property
+    def preloaded(self) -> list[str]:
+        """The modules that a standby imports. An executable replaces that process, and would gain nothing."""
+        return [] if self.executable else self.run.preload
+
     def secrets(self, hub_key: str = "") -> Secrets:
         return Secrets({**os.environ, "HUB_KEY": hub_key}, {"config": self.config, "command": self.command})
 

@@ -4,11 +4,12 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from rankwise.execution.interfaces import LaunchSpec
 from rankwise.execution.launch import Launch
 from rankwise.execution.live_report import LiveReport
+from rankwise.execution.next_attempt import Standby
 from rankwise.execution.signals import Signals, describe_signal
 from rankwise.job import Job
 from rankwise.results import metrics, reserve
@@ -25,18 +26,23 @@ EXIT_PATIENCE_S = 3.0
 EXIT_PATIENCE_AFTER_SUCCESS_S = 30.0
 EXIT_PATIENCE_AFTER_LOSS_S = 0.3
 CANCEL_CHECK_S = 1.0
+FENCE_S = 0.7
+"""A supervisor that cannot reach the hub looks for the given-up marker twice a second, and then kills its rank."""
 
 
 class AttemptRunner:
     """One attempt. Leaving its context releases the supervisors, and ends whatever the attempt has left running."""
 
-    def __init__(self, job: Job, run: RunDir, attempt: AttemptDir, spec: LaunchSpec, signals: Signals) -> None:
+    def __init__(
+        self, job: Job, run: RunDir, attempt: AttemptDir, spec: LaunchSpec, signals: Signals, standby: Standby | None
+    ) -> None:
+        """`standby` has the attempt's supervisors, if they have been started ahead of it."""
         self.attempt = attempt
         self.hub = Hub(
             job,
             run,
             attempt,
-            Listener(job.interface, one_host=spec.one_host),
+            standby.listener if standby else Listener(job.interface, one_host=spec.one_host),
             expected_hosts=spec.expected_hosts,
             environment=spec.forwarded,
             offers_sources=spec.offers_sources,
@@ -45,8 +51,13 @@ class AttemptRunner:
         self.cancelled = False
         """Whether `rankwise cancel` stopped the ranks."""
         self._job, self._run, self._spec, self._signals = job, run, spec, signals
-        self._launch = Launch(spec.commands, attached=spec.attached)
+        self._standby = standby
+        self._launch = standby.launch if standby else Launch(spec.commands, attached=spec.attached)
         self._not_ours = processes.children()  # Such as the tee in `> >(tee log)`, which a shell leaves us.
+        if standby:
+            self._not_ours -= standby.launch.pids
+        self._exits_seen = 0
+        self._fenced_at = 0.0
         self._next_cancel_check = 0.0
 
     def __enter__(self) -> "AttemptRunner":
@@ -55,13 +66,18 @@ class AttemptRunner:
     def start(self) -> None:
         """Start the supervisors."""
         reserve.set_aside(self._run, self._job.world_size)
+        if self._standby:
+            self._standby.join(self.attempt)
+            return
         try:
             self._launch.start(self.hub.ticket, self.attempt.launcher_log)
         except OSError as error:
             self.hub.monitor.stop("launcher", f"the ranks could not be started: {error}")
 
-    def wait(self, cancel_is_requested: Callable[[], bool], is_abandoned: Callable[[], bool]) -> None:
-        """Serve the job until every rank has ended, or nobody is left to tell of it."""
+    def wait(
+        self, cancel_is_requested: Callable[[], bool], is_abandoned: Callable[[], bool], meanwhile: Callable[[], None]
+    ) -> None:
+        """Serve the job until every rank has ended, or nobody is left to tell of it. Each turn calls `meanwhile`."""
         monitor = self.hub.monitor
         with metrics.publishing(self._run, self.attempt), LiveReport(self._run, self.attempt, self.hub.usage) as report:
             while not monitor.over:
@@ -71,9 +87,17 @@ class AttemptRunner:
                     monitor.stop("signal", "the process that started the job was killed")
                 self._notice_exits()
                 report.update_if_due()
+                if not monitor.over:
+                    meanwhile()
+        if self.record.silent:
+            self._fence_silent_ranks()
         self.record.ended = time.time()
         reserve.free_for_verdict(self._run)
         self.hub.save()
+
+    def leave_running(self, pids: Set[int]) -> None:
+        """Keep these children, which were started for later attempts, from being ended with this one."""
+        self._not_ours |= pids
 
     def __exit__(self, *exception: object) -> None:
         log = self.attempt.launcher_log
@@ -81,8 +105,10 @@ class AttemptRunner:
         self.hub.release(int(not self.record.succeeded))
         self._wait_for_exits(self._exit_patience_s())
         self._launch.terminate()
-        self._wait_for_exits(EXIT_PATIENCE_S)
+        # srun would wait half a minute for a node that does not answer.
+        self._wait_for_exits(0.1 if self._lost_a_host() else EXIT_PATIENCE_S)
         processes.end_descendants(grace_s=0.2, spare=self._not_ours)
+        time.sleep(max(0.0, self._fenced_at - time.monotonic()))
         self.hub.close()
         if size_before_release is None:
             return
@@ -93,12 +119,27 @@ class AttemptRunner:
             logger.debug("%s could not be cut: %s", log, error)
         self._job.secrets(hub_key=self.hub.ticket.key).scrub_file(log)
 
+    def _fence_silent_ranks(self) -> None:
+        """Tell the supervisors that the hub cannot reach, by way of the run directory, to kill their ranks."""
+        try:
+            self.attempt.given_up_marker.touch()
+        except OSError as error:
+            logger.warning("Ranks that do not answer may still be running: %s", error)
+        self._fenced_at = time.monotonic() + FENCE_S
+
+    def _lost_a_host(self) -> bool:
+        silent = set(self.record.silent)
+        answering = {host for rank, host in enumerate(self.record.hosts) if rank not in silent}
+        return any(self.record.hosts[rank] not in answering for rank in silent)
+
     def _obey_stop_requests(self, cancel_is_requested: Callable[[], bool]) -> None:
         self.record.warned |= self._signals.warned
         self.cancelled |= self.hub.cancel_requested
         if time.monotonic() >= self._next_cancel_check:
             self._next_cancel_check = time.monotonic() + CANCEL_CHECK_S
             self.cancelled |= cancel_is_requested()
+            if os.path.exists(self.attempt.given_up_marker):
+                self.hub.monitor.stop("lost", "the job was requeued while this host was cut off", grace_s=0)
         signals = self._signals.ending
         if not signals and not self.cancelled:
             return
@@ -111,10 +152,14 @@ class AttemptRunner:
     def _notice_exits(self) -> None:
         """Stop the job if a command has exited too early, or if all have."""
         monitor = self.hub.monitor
+        all_have_exited = not self._launch.is_running()
         statuses = self._launch.exit_statuses()
+        if len(statuses) > self._exits_seen:  # Waiting for a missed heartbeat would show the same a second later.
+            self._exits_seen = len(statuses)
+            self.hub.find_closed(quiet_s=0)
         if statuses and len(monitor.members) < self._job.world_size:
             monitor.stop("launcher", f"the launch ended with status {statuses[0]}, before all supervisors had joined")
-        if statuses and len(statuses) == len(self._launch.pids) and not self._spec.attached:
+        if statuses and all_have_exited and not self._spec.attached:
             # Supervisors that the launcher left behind may still be handing over their evidence, so the hub goes on.
             self.record.launcher_exit = max(statuses, key=abs)
             self.record.launcher_program = self._spec.commands[0].launcher

@@ -17,7 +17,9 @@ from rankwise.execution import conclusion, own_records, reconcile, registry, res
 from rankwise.execution.attempt import AttemptRunner
 from rankwise.execution.host_choice import HostChoice
 from rankwise.execution.interfaces import Allocation, Ending, JobRef, JobStatus, LaunchSpec, NoAnswer
+from rankwise.execution.next_attempt import NextAttempt
 from rankwise.execution.signals import Signals
+from rankwise.execution.spares import SpareStaging
 from rankwise.execution.store import RecordUnreadable, RunStore, is_current
 from rankwise.job import Job
 from rankwise.log import log_to_stderr
@@ -55,6 +57,9 @@ class Controller:
         self._attempt: AttemptDir | None = None
         self._hosts = HostChoice(allocation)
         self._last_hosts: list[str] = []
+        self._next_attempt = NextAttempt(self._hosts)
+        self._spares = SpareStaging()
+        self._could_restart = False
 
     def run_attempts(self, job: Job | None = None) -> None:
         """Run one attempt after another, for as long as the next is to start here. `job` defaults to the stored one."""
@@ -68,8 +73,11 @@ class Controller:
         except Refused as error:
             self._finish_unstarted(Ending(f"the job could not be started: {error}"))
             return
-        while spec and (attempt := self.begin_attempt()):
-            spec = self._run_attempt(job, attempt, spec)
+        try:
+            while spec and (attempt := self.begin_attempt()):
+                spec = self._run_attempt(job, attempt, spec)
+        finally:
+            self._end_preparations()
 
     def take_over(self) -> bool:
         """Return whether this job is to run the run. An attempt that it lost before a requeue is judged first."""
@@ -104,6 +112,7 @@ class Controller:
             if decision.again and (spec := self._place_restart(job, decision)):
                 self._announce(verdict, decision)
                 return spec
+            self._end_preparations()
             conclusion.publish_metrics(self._run)
             if decision.again and self._allocation.requeues:
                 self._announce(verdict, decision)
@@ -111,6 +120,7 @@ class Controller:
                 return None
         except Refused as error:
             verdict.notes.append(f"It cannot be restarted: {error}")
+            self._end_preparations()
             conclusion.publish_metrics(self._run)
         self._finish(verdict)
         return None
@@ -131,8 +141,10 @@ class Controller:
         self._hosts.failed.update(decision.just_failed)
         self._review_history(job)
         try:
-            self._hosts.ask_for_lost_hosts(lambda: bool(self._signals.ending) or self._store.cancel_is_requested())
             spec = self._hosts.place(job)
+            if not self._next_attempt.is_waiting_for(spec):  # A standby needs no scheduler.
+                self._hosts.ask_for_lost_hosts(lambda: bool(self._signals.ending) or self._store.cancel_is_requested())
+                spec = self._hosts.place(job)
         except Refused as error:
             if not allocation.requeues:
                 raise
@@ -142,18 +154,41 @@ class Controller:
         return spec
 
     def _review_history(self, job: Job) -> None:
-        """Take in what the attempts so far say of the hosts."""
+        """Take in what the attempts so far say of the hosts, and of the restarts that are left."""
         history = restart_policy.outcomes(job, self._run.attempts(), _patiently(self._store.read))
         self._hosts.suspects = restart_policy.suspect_hosts(history)
+        self._could_restart = self._allocation.restarts_in_place and restart_policy.could_restart(job, history)
+
+    def _prepare_restart(self, job: Job, spec: LaunchSpec, runner: AttemptRunner) -> None:
+        """Look after the standby and the spares, while an attempt runs. A fault in that only makes a restart slower."""
+        is_forked = any(command.start for command in spec.commands)  # A fork server has the imports done already.
+        if not self._could_restart or spec.attached or is_forked:
+            return
+        try:
+            self._next_attempt.tend(job, runner.hub)
+            self._spares.tend(job, spec, runner.hub)
+        except Exception:
+            logger.exception("A restart is no longer prepared for in this attempt.")
+            self._could_restart = False
+        runner.leave_running(self._next_attempt.pids | self._spares.pids)
+
+    def _end_preparations(self) -> None:
+        self._next_attempt.close()
+        self._spares.close()
 
     def _run_attempt(self, job: Job, attempt: AttemptDir, spec: LaunchSpec) -> LaunchSpec | None:
         own_records.remember(self._run, attempt)
         self._last_hosts = spec.expected_hosts
-        with AttemptRunner(job, self._run, attempt, spec, self._signals) as runner:
+        self._spares.give_way_to(spec)
+        with AttemptRunner(job, self._run, attempt, spec, self._signals, self._next_attempt.take(spec)) as runner:
             runner.start()
             threading.Thread(target=conclusion.load_ahead, daemon=True).start()
             with self._allocation.offering(runner.hub.ticket.encode()):
-                runner.wait(self._store.cancel_is_requested, self._allocation.is_abandoned)
+                runner.wait(
+                    self._store.cancel_is_requested,
+                    self._allocation.is_abandoned,
+                    lambda: self._prepare_restart(job, spec, runner),
+                )
             try:
                 runner.record.interruption = self._interruption(runner)
             except NoAnswer as error:

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -48,6 +49,16 @@ class Launch:
         """Ask the processes to end, without waiting for them."""
         for process in self._processes:
             process.terminate()
+
+    def end(self, patience_s: float) -> None:
+        """Ask the processes to end, and kill those that have not within `patience_s`."""
+        self.terminate()
+        deadline = time.monotonic() + patience_s
+        while self.is_running() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        for process in self._processes:
+            if isinstance(process, subprocess.Popen):
+                process.kill()
 
     def _spawn(self, command: Command, ticket: Ticket, log: IO[bytes]) -> Process:
         if command.start:

@@ -122,6 +122,7 @@ def settle_requeued(
         if store.read() != expected:
             return None
         _record_ending(attempt, ending, expected.world_size)
+        attempt.given_up_marker.touch()  # A batch host that only fell silent still has its hub and its ranks.
         verdict = conclusion.judge_last_attempt(store.run)
         decision = restart_policy.decide_for(job, store.run, expected, verdict)
         applied = store.mark_requeued(expected) if decision.again else store.finish(verdict, expected)

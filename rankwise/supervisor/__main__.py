@@ -20,6 +20,7 @@ from rankwise.errors import Refused
 from rankwise.log import log_to_stderr
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.protocol import TICKET_VARIABLE, Ticket
+from rankwise.supervisor.spare import stage_spare
 from rankwise.supervisor.supervisor import Supervisor
 
 logger = logging.getLogger("rankwise.supervisor")
@@ -70,7 +71,10 @@ def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) ->
             ticket, waiting = _fetch_ticket(options["meet"], ticket if rank == 0 else None, rank, int(options["size"]))
         if ticket is None:
             raise Refused(f"the launcher did not pass on ${TICKET_VARIABLE}.")
-        return Supervisor(rank, host, Ticket.decode(ticket), waiting).run()
+        decoded = Ticket.decode(ticket)
+        if decoded.role == "spare":
+            return stage_spare(rank, host, decoded)
+        return Supervisor(rank, host, decoded, waiting).run()
     except (Refused, OSError) as error:
         logger.error("the supervisor of rank %d on %s gave up: %s", rank, host, error)
     except Exception:

@@ -17,21 +17,33 @@ logger = logging.getLogger(__name__)
 MOST_RANKS_RESERVED = 16
 
 
-class Folders:
-    """One supervisor's folders: the node's scratch folder, and the run directory or a stand-in for it."""
+class FolderPaths:
+    """Where one supervisor's folders are. `shared` says that its node sees the real run directory, and can write it."""
 
-    def __init__(self, details: AttemptDetails, rank: int, host: str, ticket: Ticket) -> None:
+    def __init__(self, details: AttemptDetails, rank: int, host: str, scratch: Scratch, *, shared: bool) -> None:
         self.host = host
-        # The name cannot be guessed, and holds the host's since /tmp may be shared after all.
-        self.scratch = Scratch.create(f"rankwise-{details.nonce}-{host}")
-        self.claim = Claim(self.scratch, rank)
+        self.scratch = scratch
+        self.shared = shared
         self.real_run = RunDir(details.run_dir)
-        self.shared = shares_file(self.real_run.attempt(details.attempt).nonce, details.nonce)
-        """This node sees the real run directory, and can write to it."""
-        self.run = self.real_run if self.shared else self.scratch.run
+        self.run = self.real_run if shared else scratch.run
         self.attempt = self.run.attempt(details.attempt)
         self.evidence = self.attempt.rank(rank)
         self.node = self.attempt.node(host)
+
+    @staticmethod
+    def scratch_name(details: AttemptDetails, host: str) -> str:
+        """Return the scratch folder's name. It cannot be guessed, and holds the host's since /tmp may be shared."""
+        return f"rankwise-{details.nonce}-{host}"
+
+
+class Folders(FolderPaths):
+    """One supervisor's folders: the node's scratch folder, and the run directory or a stand-in for it."""
+
+    def __init__(self, details: AttemptDetails, rank: int, host: str, ticket: Ticket) -> None:
+        scratch = Scratch.create(self.scratch_name(details, host))
+        self.claim = Claim(scratch, rank)
+        shared = shares_file(RunDir(details.run_dir).attempt(details.attempt).nonce, details.nonce)
+        super().__init__(details, rank, host, scratch, shared=shared)
         self.keep(lambda: self.evidence.path.mkdir(parents=True, exist_ok=True))
         self.keep(self.evidence.output.touch)
         self.mirror: Mirror | None = None
@@ -45,6 +57,13 @@ class Folders:
             reserve.draw_on(self.run, write)
         except OSError as error:
             logger.debug("Evidence could not be written to %s: %s", self.run.path, error)
+
+    def attempt_was_given_up(self) -> bool:
+        """Return whether the run has gone on without this node. Only a node that shares the run directory can tell."""
+        if not self.shared:
+            return False
+        forget_failed_lookups(self.attempt.given_up_marker)
+        return os.path.exists(self.attempt.given_up_marker)
 
     def leave(self, *, attempt_is_over: bool = False) -> None:
         """Give up the scratch folder, and remove it if nobody else needs it and all that it holds was delivered.

@@ -33,6 +33,8 @@ class Ticket:
     addresses: list[str]
     port: int
     key: str = field(repr=False)
+    role: Literal["rank", "standby", "spare"] = "rank"
+    """What the supervisor is for: an attempt that has begun, the next attempt, or the staging of a spare node."""
 
     def encode(self) -> str:
         return json.dumps(vars(self))
@@ -107,6 +109,17 @@ class Assignment:
     stagers: list[str]
     address: str
     nodes: int
+
+
+@dataclass
+class Preview:
+    """What a standby is told of the attempt that it waits for. It is expected, and not certain."""
+
+    details: AttemptDetails
+    assignment: Assignment
+    staged: dict[str, str]
+    """The variables that name the node's copies of the data and code."""
+    shares_run_dir: bool
 
 
 @dataclass

@@ -28,6 +28,8 @@ class Reporting:
         self.secrets = secrets
         self.log = Log(folders.evidence, folders.scratch.overflow(hub.status.rank))
         self.record = ExitRecord(rank=hub.status.rank, host=folders.host, stopped=True)
+        self.was_given_up = False
+        """The attempt has been judged without this rank, and a late exit.json would contradict that verdict."""
         self._logged_faults: set[str] = set()
 
     def warn(self, warning: str) -> None:
@@ -54,6 +56,8 @@ class Reporting:
 
     def save_exit(self, rank: RankProcess | None) -> None:
         """Write exit.json as it stands. `rank` is None if the job ended before it was started."""
+        if self.was_given_up:
+            return
         folders = self.folders
         log_is_incomplete = self.log.problem or (folders.mirror and folders.mirror.problem)
         if rank and log_is_incomplete:

@@ -62,7 +62,7 @@ class Scratch:
             OSError: No temporary directory can be used.
         """
         problem = None
-        for parent in filter(None, (os.environ.get("TMPDIR"), "/tmp", "/var/tmp")):
+        for parent in _temporary_directories():
             folder = Path(parent, name).absolute()
             try:
                 folder.mkdir(mode=0o700, exist_ok=True)
@@ -73,6 +73,12 @@ class Scratch:
             if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
                 return cls(folder)
         raise OSError(f"no temporary directory can be used ({problem}). Set TMPDIR.")
+
+    @classmethod
+    def planned(cls, name: str) -> "Scratch":
+        """Return the folder that `create` is likely to make, without making it."""
+        usable = (parent for parent in _temporary_directories() if os.access(parent, os.W_OK))
+        return cls(Path(next(usable, "/tmp"), name).absolute())
 
     def overflow(self, rank: int) -> Path:
         """Return the file for a rank's output that its output.log has no room for."""
@@ -173,6 +179,10 @@ class DeathWatch:
     def all_supervisors_are_gone(self) -> bool:
         self.deaths()
         return not self._alive_at
+
+
+def _temporary_directories() -> list[str]:
+    return [path for path in (os.environ.get("TMPDIR"), "/tmp", "/var/tmp") if path]
 
 
 def _make_writable(root: Path) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 
 from rankwise import schema
 from rankwise.results.records import StagingFailure
-from rankwise.secrets import PREFIX
 from rankwise.supervisor import linux, network, processes, program, signals
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
@@ -17,8 +16,9 @@ from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, WARNINGS, Assignment, AttemptDetails, Orders, Status, Ticket
 from rankwise.supervisor.reporting import Reporting
+from rankwise.supervisor.standby import StandbyRank
 from rankwise.supervisor.uplink import Uplink
-from rankwise.supervisor.variables import for_rank
+from rankwise.supervisor.variables import environment_with, for_rank
 from rankwise.supervisor.watcher import HUB_SILENT_S, RankWatcher
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,9 @@ class Supervisor:
 
     def __init__(self, rank: int, host: str, ticket: Ticket, waiting: RankProcess | None = None) -> None:
         """Join the hub. `waiting` is the rank's process, if it had to be started early to fetch the ticket."""
+        self._standby = StandbyRank(rank, host) if ticket.role == "standby" else None
+        if self._standby:
+            self._standby.wait_for_attempt(ticket)
         self._events = Events()
         self._events.catch(WARNINGS)
         linux.adopt_orphans()
@@ -48,7 +51,7 @@ class Supervisor:
 
         port = 0
         if rank == 0:
-            port, self._port_holder = network.reserve_port()
+            port, self._port_holder = self._standby.port if self._standby else network.reserve_port()
         address = network.address_towards(hub.address)
         status = Status(rank, host, address, hub.address, port, shares_run_dir=self._folders.shared)
         self._hub = Uplink(hub, "status", status, Orders(), self._events.wakeup)
@@ -103,14 +106,15 @@ class Supervisor:
         """Start the rank, and return what will watch it."""
         job = self._job.with_run_dir(str(self._folders.run.path))
         variables = for_rank(job, assignment, self._folders, self._ticket, self._hub.orders.start or {})
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
-        environment = {**inherited, **variables}
+        environment = environment_with(variables)
+        found = program.locate(job, variables.get(program.CODE_VARIABLE), self._folders.scratch.work)
+        if self._standby:
+            self._rank = self._standby.take(environment, found)
         if self._rank is None:
             with signals.blocked():  # Until the rank has a handler for them.
                 self._rank = RankProcess(environment, stdin=self._record.rank == 0)
         rank = self._rank
         rank.output.write_to(self._reporting.log, self._reporting.secrets)
-        found = program.locate(job, variables.get(program.CODE_VARIABLE), self._folders.scratch.work)
         if found.cwd != job.cwd and assignment.stager is not None:
             self._reporting.warn(f"{job.cwd} does not exist here, so ranks start in {found.cwd}")
         crashes = CrashListener(self._reporting)

@@ -4,13 +4,14 @@ import os
 
 from rankwise.integrations import settings as integration_settings
 from rankwise.job import Job
+from rankwise.secrets import PREFIX
 from rankwise.supervisor import network, processes
-from rankwise.supervisor.folders import Folders
+from rankwise.supervisor.folders import FolderPaths
 from rankwise.supervisor.protocol import Assignment, Ticket
 
 
 def for_rank(
-    job: Job, assignment: Assignment, folders: Folders, ticket: Ticket, staged: dict[str, str]
+    job: Job, assignment: Assignment, folders: FolderPaths, ticket: Ticket, staged: dict[str, str]
 ) -> dict[str, str]:
     """Return the variables to add to a rank's environment. `staged` names the node's copies of the data and code."""
     cores = processes.usable_cores()
@@ -36,3 +37,9 @@ def for_rank(
         "RANKWISE_HUB": ticket.encode(),
         processes.MARKER: str(folders.scratch.path),
     }
+
+
+def environment_with(variables: dict[str, str]) -> dict[str, str]:
+    """Return a rank's whole environment: ours, less the secrets that travel in it, and `variables`."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(PREFIX)}
+    return {**inherited, **variables}

@@ -103,6 +103,7 @@ class RankWatcher:
             safely(self._pass_on_divergence)
             safely(self._dump_if_ordered)
             safely(self._pass_on_warning)
+            safely(self._kill_if_given_up)
             safely(self._stop_if_ordered)
             safely(self._measure_if_due)
             self._note_gpu_problem()
@@ -171,6 +172,15 @@ class RankWatcher:
                 self._observer.dump(ending=orders.last_dump)
             finally:
                 self._hub.update(dumped=orders.dump)
+
+    def _kill_if_given_up(self) -> None:
+        """Kill the rank if the hub is out of reach and the run has gone on without us.
+
+        It gets no warning, on which it might save a checkpoint over that of the next attempt.
+        """
+        if self._hub.silent_s > HEARTBEAT_S and self._folders.attempt_was_given_up():
+            self._observer.stopping = self._reporting.was_given_up = True
+            processes.end_descendants(grace_s=0)
 
     def _stop_if_ordered(self) -> None:
         """Ask the rank to end once it is to stop, and kill it when its time has run out."""

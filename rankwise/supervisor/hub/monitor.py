@@ -64,6 +64,7 @@ class Monitor:
         self._failures: dict[int, Failure] = {}
         self._divergences: dict[int, Divergence] = {}
         self._failed_at = 0.0
+        self._started_at = 0.0
         self._stopped_at = 0.0
         self._progress_at = 0.0
         self._active_at = 0.0
@@ -85,7 +86,7 @@ class Monitor:
         self._some_ended |= status.phase in ("exited", "done")
         for warning in status.warnings:
             if warning not in before.warnings:
-                self._warn(f"{status.host}: {warning}")
+                self.warn(f"{status.host}: {warning}")
         if status.failure and status.rank not in self._failures and not status.stopping:
             self._note_failure(status.rank, status.failure)
         self._weigh_activity(before, status)
@@ -100,7 +101,8 @@ class Monitor:
         if status.staging_error:
             self.note_staging_error(status.staging_error)
 
-    def _warn(self, warning: str) -> None:
+    def warn(self, warning: str) -> None:
+        """Show a warning, and keep it in the record, unless it is there already."""
         if warning not in self._record.warnings:
             self._record.warnings = [*self._record.warnings, warning][-MOST_WARNINGS:]
             self._say("warning", warning)
@@ -175,10 +177,29 @@ class Monitor:
         """Whether the ranks run, and nothing has happened that needs a quick answer."""
         return self.started and not self._is_ending() and not self._some_ended
 
+    @property
+    def running_s(self) -> float:
+        """How long ago the ranks were started."""
+        return self.now - self._started_at if self.started else 0.0
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether the attempt is ending, and not because it was asked to."""
+        was_asked = self._record.signalled or self._record.reason == "signal"
+        return self._is_ending() and not was_asked
+
+    def silent_hosts(self) -> set[str]:
+        """Return the hosts on which every supervisor has stopped answering, without closing its connection."""
+        silent, others = set(), set()
+        for member in self.members.values():
+            is_silent = not member.closed and not self._answers(member)
+            (silent if is_silent else others).add(member.status.host)
+        return silent - others
+
     def start(self) -> None:
         """Let the ranks start. The time until now, such as that of staging, is no stall."""
         self.started = True
-        self._progress_at = self._active_at = self.now
+        self._started_at = self._progress_at = self._active_at = self.now
 
     def order_dump(self) -> int:
         """Ask for every rank's stacks, and return the number of that dump."""

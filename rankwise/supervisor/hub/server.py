@@ -275,6 +275,8 @@ class Hub:
                 self._listener.answer(caller, value=self._answer_to_join)
             case "post":
                 self._values.serve(self._listener, caller, request)
+            case "preview" | "await_attempt":  # From a standby that the attempt has overtaken.
+                self._listener.answer(caller, value=None)
             case "dump":
                 if caller not in self._dump_callers:
                     self._dump_callers[caller] = self.monitor.order_dump()

@@ -46,14 +46,35 @@ def main(channel_fd: int, fault_fd: int, supervisor: int) -> None:
 
 
 def _wait_for_start(channel: Channel) -> dict[str, Any]:
-    """Return the order to start. Under the user's own launcher, an order to fetch the hub's ticket comes first."""
+    """Return the order to start. Before it may come one to fetch the hub's ticket, or to import `run.preload`."""
     while True:
         order = channel.read_order()
-        if "meet" not in order:
-            return order
-        from rankwise.supervisor.rank.rendezvous import WAYS
+        if "meet" in order:
+            from rankwise.supervisor.rank.rendezvous import WAYS
 
-        link.send("ticket", ticket=WAYS[order["meet"]](order["ticket"], order["rank"], order["size"]))
+            link.send("ticket", ticket=WAYS[order["meet"]](order["ticket"], order["rank"], order["size"]))
+        elif "preload" in order:
+            link.send("preloaded", problem=_preload(order))
+        else:
+            return order
+
+
+def _preload(order: dict[str, Any]) -> str | None:
+    """Import modules as the program would, and return what went wrong, if anything did."""
+    from rankwise.supervisor.rank import preload
+
+    if order["cwd"]:
+        os.chdir(order["cwd"])
+    sys.argv = order["argv"] or sys.argv
+    sys.path[:0] = order["path"]
+    try:
+        preload.import_modules(order["preload"])
+    except preload.PreloadFailed as error:
+        return str(error)
+    for folder in order["path"]:  # The start puts them back.
+        if folder in sys.path:
+            sys.path.remove(folder)
+    return None
 
 
 def _run(order: dict[str, Any], channel: Channel) -> None:
