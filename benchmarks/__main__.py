@@ -21,7 +21,7 @@ LOCAL = (
     "slow_sources",
     "endurance",
 )
-ON_THE_TESTBED = ("staging", "outputs", "sweeps", "faults", "peers")
+ON_THE_TESTBED = ("staging", "outputs", "sweeps", "faults", "peers", "recovery", "chaos")
 
 
 def main(names: list[str]) -> None:

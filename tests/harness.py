@@ -177,7 +177,7 @@ class Testbed:
     __test__ = False
     script = ROOT / "slurm" / "testbed"
 
-    def __init__(self, nodes=3, accounting=False):
+    def __init__(self, nodes=3, accounting=False, cred_expire_s=5):
         self.nodes = nodes
         self.dir = Path(tempfile.gettempdir(), "rankwise-testbed")
         self.local = self.dir / "local"
@@ -186,6 +186,7 @@ class Testbed:
             "TESTBED": str(self.dir),
             "TESTBED_OPEN": ":".join(os.path.realpath(path) for path in (sys.base_prefix, sys.prefix, ROOT)),
             "TESTBED_ACCOUNTING": "1" * accounting,
+            "TESTBED_CRED_EXPIRE": str(cred_expire_s),
             "PATH": f"{BIN}:{os.environ['PATH']}:/usr/sbin:/sbin",
         }
 
