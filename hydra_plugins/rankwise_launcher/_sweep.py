@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra.core.utils import JobReturn, JobStatus, setup_globals
+from hydra.core.utils import JobReturn, setup_globals
 from hydra.experimental.callback import Callback
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
@@ -22,6 +22,7 @@ from rankwise.config.compose import Composer
 from rankwise.entry import INTERRUPTED, REFUSED, SUCCEEDED
 from rankwise.errors import Refused, refusing_bad_paths
 from rankwise.execution import calls, registry
+from rankwise.execution.handle import RunHandle
 from rankwise.execution.interfaces import Request
 from rankwise.execution.planning import Invocation, launcher_of
 from rankwise.execution.store import RunStore
@@ -80,9 +81,9 @@ class HydraSweep(Callback):
         planned = self._planned = self._create(invocation, planned_trials, trials)
         if not running.run_trials(planned.dir, planned.record, planned.submission, wait=settings.wait):
             return [trial.not_awaited() for trial in trials]
-        runs = [request.run for request in planned.submission.requests]
-        outcomes = [trial.outcome(run) for trial, run in zip(trials, runs, strict=True)]
-        self._conclude(planned, any(outcome.status == JobStatus.FAILED for outcome in outcomes))
+        requests = planned.submission.requests
+        outcomes = [trial.outcome(request.run) for trial, request in zip(trials, requests, strict=True)]
+        self._conclude(planned)
         return outcomes
 
     @property
@@ -111,7 +112,7 @@ class HydraSweep(Callback):
             except Refused as error:
                 which = f"Trial {number} ({' '.join(trial.overrides)})"
                 raise Refused(f"{which}: {error}\n{_keys.HOW_KEYS_ARE_NAMED}") from None
-            planned.append((Trial(str(number), trial.overrides), job))
+            planned.append((Trial(str(number), trial.overrides, output_dir=trial.output_dir), job))
         _note_settings([*earlier, *(entry for entry, _ in planned)])
         return planned
 
@@ -138,16 +139,20 @@ class HydraSweep(Callback):
         logger.info("%s: a sweep; see how it goes: rankwise status %s", planned.record.name, shown(self._hydra_dir))
         return planned
 
-    def _conclude(self, planned: PlannedSweep, has_failures: bool) -> None:
+    def _conclude(self, planned: PlannedSweep) -> None:
         """Bring the table and the report up to date. After a failure the sweeper may stop, so they are shown now."""
-        self._has_unshown_results = not has_failures
-        if not has_failures:
+        records = {request.run: RunStore(request.run).read() for request in planned.submission.requests}
+        failed = [run for run, record in records.items() if record.state != "succeeded"]
+        self._has_unshown_results = not failed
+        if not failed:
             running.conclude(planned.dir, planned.record)
             return
+        for run in failed:  # The sweep's verdict has one message for each group, and Hydra shows only the first.
+            if verdict := RunHandle(run).verdict:
+                logger.info("Trial %s: %s", run.path.name, verdict.summary)
         running.show_conclusion(planned.dir, planned.record)
-        records = [RunStore(request.run).read() for request in planned.submission.requests]
         # To a sweeper, a cancelled trial is a failure, after which it may start more.
-        if max(records, key=lambda record: record.ended or 0).state == "cancelled":
+        if max(records.values(), key=lambda record: record.ended or 0).state == "cancelled":
             logger.info("The sweep ends here, as the last of its trials was cancelled.")
             sys.exit(1)
 

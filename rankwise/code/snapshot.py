@@ -131,12 +131,18 @@ def _left_out_by(root: Path, leave_out: Sequence[Path]) -> IsLeftOut:
 def _is_generated(path: Path) -> bool:
     if path.suffix in _LOGS or _is_core(path):
         return True
-    return os.path.isdir(path) and (_is_results(path) or _is_environment(path))
+    return os.path.isdir(path) and (_is_results(path) or _is_hydras_output(path) or _is_environment(path))
 
 
 def _is_results(folder: Path) -> bool:
     run = RunDir(folder)
     return os.path.exists(SweepDir(folder).record) or (os.path.exists(run.lock) and os.path.exists(run.record))
+
+
+def _is_hydras_output(folder: Path) -> bool:
+    """Return whether Hydra wrote a run or a sweep to `folder`, unless that was one with the user's code."""
+    is_marked = any(os.path.exists(folder / mark) for mark in (".hydra", "multirun.yaml"))
+    return is_marked and not any(folder.glob("*.py"))
 
 
 def _is_environment(folder: Path) -> bool:

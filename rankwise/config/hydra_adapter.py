@@ -139,6 +139,8 @@ class GroupMerger:
         theirs = [default for default in listed.defaults if default not in ours]
         typed = self._loader._compose_config_from_defaults_list(theirs, files)
         config = _untyped(typed)
+        if not self._with_hydra:
+            config.pop("hydra", None)  # It may have come from a group called hydra.
         if ours:
             config = _untyped(OmegaConf.merge(config, self._loader._compose_config_from_defaults_list(ours, files)))
         return Merged(config, dict(listed.overrides.known_choices), typed)

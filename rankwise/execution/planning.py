@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_OUR_SECTIONS = ("cluster", "run", "stage", "debug", "datasets")
+_OUR_SECTIONS = ("cluster", "run", "stage", "debug", "datasets", "hydra")
 _LOOKS_LIKE_A_PATH = re.compile(r"/|\.[A-Za-z]\w{0,7}$")
 
 

@@ -6,11 +6,14 @@ config.yaml or metrics.jsonl of its own, and Hydra lets several sweeps use one d
 
 import contextlib
 import itertools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from rankwise.errors import exists
+from rankwise.results.files import read_record
 from rankwise.results.layout import SweepDir
+from rankwise.results.sweep import SweepRecord
 
 FOLDER = ".rankwise"
 """That of the first sweep. Later ones get .rankwise-2, .rankwise-3 and so on."""
@@ -36,6 +39,18 @@ def latest(hydra_dir: Path) -> Path | None:
     """Return the sweep that last started a trial in `hydra_dir`, or None if it holds none."""
     sweeps = [folder for folder in hydra_dir.glob(f"{FOLDER}*") if exists(SweepDir(folder).record)]
     return max(sweeps, key=lambda folder: SweepDir(folder).record.stat().st_mtime_ns, default=None)
+
+
+def trial_that_wrote_to(output_dir: Path) -> Path | None:
+    """Return the run directory of the last sweep's trial that has this output directory, or None if none has."""
+    output_dir = Path(os.path.abspath(output_dir))
+    with_sweeps = (parent for parent in output_dir.parents if os.path.exists(parent / FOLDER))
+    for folder in filter(None, map(latest, with_sweeps)):
+        record = read_record(SweepDir(folder).record, SweepRecord)
+        for trial in record.trials if record else []:
+            if trial.output_dir == str(output_dir):
+                return folder / trial.dir
+    return None
 
 
 def _folders(hydra_dir: Path) -> Iterator[Path]:

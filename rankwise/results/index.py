@@ -35,8 +35,10 @@ def is_run(path: Path) -> bool:
 
 
 def results_at(path: Path) -> Path | None:
-    """Return the run or sweep that a directory stands for: itself, or the last sweep that a Hydra app made in it."""
-    return path if is_run(path) or is_sweep(path) else hydra_sweeps.latest(path)
+    """Return the run or sweep that a directory stands for: itself, or what a Hydra app wrote there."""
+    if is_run(path) or is_sweep(path):
+        return path
+    return hydra_sweeps.latest(path) or hydra_sweeps.trial_that_wrote_to(path)
 
 
 def everything(folder: Path | None = None, *, anywhere: bool = False) -> list[Path]:

@@ -16,6 +16,8 @@ class Trial:
     overrides: list[str]
     settings: dict[str, str] = field(default_factory=dict)
     """The overrides that differ between trials."""
+    output_dir: str | None = None
+    """Hydra's, for a trial of the Hydra launcher."""
 
     @property
     def label(self) -> str:

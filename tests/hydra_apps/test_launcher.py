@@ -94,13 +94,14 @@ def test_a_failure_on_any_rank_fails_its_trial_and_all_are_shown(local):
     run = sweep(local, TWO, "fault=raise,none,crash")
     assert run.status == 1 and "Traceback" not in run.output
     assert [Run(run.dir / trial).blame[:2] for trial in "012"] == [
-        ("exception", [1]),
+        ("python_exception", [1]),
         ("none", []),
         ("native_crash", [1]),
     ]
     assert "exception in trial 0" in run.output and "native_crash in trial 2" in run.output
     assert Run(run.dir / "0").verdict["place"].startswith("app.py:")
     assert "2 of 3 trials failed" in local.rankwise("diagnose", "sweep").stdout
+    assert "native_crash on rank 1" in local.rankwise("diagnose", "sweep/2").stdout
 
 
 def test_an_app_that_does_not_use_the_launcher_imports_nothing_of_rankwise(local):
