@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -76,7 +76,7 @@ class Guard:
 
     def _is_really_nonfinite(self, loss: float | None) -> bool:
         """Look at the gradients themselves: a norm can overflow although every one of them is finite."""
-        own_largest = tensors.largest(tensors.gradients(self._recorder.parameters()))
+        own_largest = tensors.largest(tensors.gradients(self._recorder.parameters().values()))
         return not all(map(math.isfinite, [loss or 0, *self._from_all_shards(own_largest)]))
 
     def _from_all_shards(self, own: T) -> list[T]:
@@ -100,20 +100,20 @@ class _OptimizerGuard(Guard):
         if not closure and not self._recorder.passes:
             return closure
         parameters = self._recorder.parameters()
-        if parameters.isdisjoint(parameter for group in optimizer.param_groups for parameter in group["params"]):
+        if not any(id(each) in parameters for group in optimizer.param_groups for each in group["params"]):
             return closure  # It is another model's optimizer.
         if closure:
             return self._with_check(closure)
         # A scaler does not call an optimizer whose step it skips, except a fused one, which it tells to skip.
         if not getattr(optimizer, "found_inf", False):
-            self._measure_and_check(parameters)
+            self._measure_and_check(parameters.values())
         return None
 
     def _with_check(self, closure: Closure) -> Closure:
         def checked() -> Any:
             loss = closure()
             if self._recorder.passes:
-                self._measure_and_check(self._recorder.parameters())
+                self._measure_and_check(self._recorder.parameters().values())
             return loss
 
         return checked
@@ -138,7 +138,7 @@ class _OptimizerGuard(Guard):
             self.check(self._running_step(), loss=math.nan, grad_norm=math.nan)
         recorder.keep_only(latest)
 
-    def _measure_and_check(self, parameters: set[nn.Parameter]) -> None:
+    def _measure_and_check(self, parameters: Iterable[nn.Parameter]) -> None:
         square, losses = self._measure(parameters)
         summed_loss, count = sum(losses), float(len(losses))
         if self._recorder.sharded:
@@ -148,15 +148,14 @@ class _OptimizerGuard(Guard):
         self.check(self._running_step(), loss=mean_loss, grad_norm=math.sqrt(square))
         self._checks += 1
 
-    def _measure(self, parameters: set[nn.Parameter]) -> tuple[float, list[float]]:
+    def _measure(self, parameters: Iterable[nn.Parameter]) -> tuple[float, list[float]]:
         """Return the squared norm of this rank's gradients, and the losses of the passes that made them."""
         losses = [loss for record in self._recorder.passes if record.output_gradients for loss in record.losses]
         try:
-            square, *values = tensors.read([tensors.squared_norm(tensors.gradients(parameters)), *losses])
+            return tensors.read_squared_norm(tensors.merged(tensors.gradients(parameters))), tensors.read(losses)
         except Exception as error:  # Such as a tensor type that has no norm. Other shards still need an answer.
             report_once("The NaN guard cannot measure this model's gradients, so they are not checked", error)
             return 0.0, []
-        return square, values
 
     def _running_step(self) -> int:
         steps_done = progress.resumed_at + self._checks if link.step is None else link.step

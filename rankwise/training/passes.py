@@ -118,10 +118,10 @@ class Recorder:
         if first_layer is not None:
             first_layer.register_forward_hook(self._after_first_layer, prepend=True)
 
-    def parameters(self) -> set[nn.Parameter]:
-        """Return the same as `model.parameters()`, whose walk costs as much as the whole check of a small model."""
+    def parameters(self) -> dict[int, nn.Parameter]:
+        """Return `model.parameters()` by their ids. That walk costs as much as the whole check of a small model."""
         tables = map(torch_compat.own_parameters, self._modules)
-        return {parameter for table in tables for parameter in table.values() if parameter is not None}
+        return {id(each): each for table in tables for each in table.values() if each is not None}
 
     def keep_only(self, passes: list[Pass]) -> None:
         """Forget every pass but these, and free their gradients even if the program still holds their graphs."""
@@ -141,7 +141,7 @@ class Recorder:
             return
         autocast = {kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)}
         attributes = [member.__dict__.copy() for member in self._modules]
-        if any(tensor.requires_grad for tensor in tensors_in((args, kwargs))):
+        if any(tensor.requires_grad for tensor in tensors_in([*args, *kwargs.values()])):
             args, kwargs = torch_compat.map_tensors(_without_history, (args, kwargs))
         record = Pass(args, kwargs, randomness.capture(), attributes, self._copy_buffers(), autocast)
         self._running[threading.get_ident()] = record

@@ -59,29 +59,18 @@ def barrier() -> None:
 
 def total(values: Sequence[Any]) -> list[float]:
     """Return the sum over the ranks of each number or one-element tensor, for one collective and one device sync."""
-    finish = start_total(values)
-    return finish()
-
-
-def start_total(values: Sequence[Any]) -> Callable[[], list[float]]:
-    """Begin `total`, and return the function that ends it. Work in between hides the network's delay."""
     dist = _torch_distributed()
     if dist is None:
         everyone = gather([float(value) for value in values])
-        return lambda: [sum(column) for column in zip(*everyone, strict=True)]
+        return [sum(column) for column in zip(*everyone, strict=True)]
     import torch
 
     from rankwise.training import devices
 
     device = devices.gpu() if devices.collectives_need_a_gpu() else torch.device("cpu")
     sums = torch.stack([torch.as_tensor(value, dtype=torch.float64, device=device).reshape(()) for value in values])
-    work = dist.all_reduce(sums, async_op=True)
-
-    def finish() -> list[float]:
-        work.wait()
-        return sums.tolist()
-
-    return finish
+    dist.all_reduce(sums)
+    return sums.tolist()
 
 
 def all_arrive(name: str, timeout_s: float) -> bool:

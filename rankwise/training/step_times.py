@@ -1,11 +1,12 @@
 """Notes in steps.jsonl when some of rank 0's steps ended, which is enough to account for a run's time."""
 
 import atexit
+import functools
 import math
 import os
 import time
+from typing import BinaryIO
 
-from rankwise.results.files import append_line
 from rankwise.supervisor.rank import link
 from rankwise.training import ranks
 from rankwise.training.bookkeeping import never_raises
@@ -42,13 +43,22 @@ class _StepTimes:
     @never_raises("The times of steps cannot be written")
     def _write_latest(self) -> None:
         latest, self._latest = self._latest, None
-        if latest is None or os.getpid() != self._pid or ranks.rank() != 0:
+        if latest is None or os.getpid() != self._pid:
             return
-        rank_dir = link.rank_dir()
-        if rank_dir is not None:
+        file = _steps_file()
+        if file is not None:
             step, at = latest
-            rank_dir.path.mkdir(parents=True, exist_ok=True)
-            append_line(rank_dir.steps, {"step": step, "time": round(at, 3)})
+            file.write(b'{"step": %d, "time": %.3f}\n' % (step, at))
+
+
+@functools.cache
+def _steps_file() -> BinaryIO | None:
+    """Open the file on rank 0. It stays open, because opening one can cost a hundredth of a short step."""
+    rank_dir = link.rank_dir()
+    if rank_dir is None or ranks.rank() != 0:
+        return None
+    rank_dir.path.mkdir(parents=True, exist_ok=True)
+    return rank_dir.steps.open("ab", buffering=0)
 
 
 note = _StepTimes().note

@@ -23,18 +23,18 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     """Give the tensors in a module's arguments or output."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
     elif isinstance(value, list | tuple):
         for item in value:
             yield from tensors_in(item)
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from tensors_in([getattr(value, field.name, None) for field in dataclasses.fields(value)])
 
 
 def local(tensor: Tensor) -> Tensor:
     """Return the values that this rank holds, as a plain tensor on the same memory."""
-    if hasattr(tensor, "to_local"):
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):
         with torch.no_grad():
             tensor = tensor.to_local()
     return torch_compat.sparse_values(tensor) if tensor.is_sparse else tensor
@@ -44,6 +44,29 @@ def gradients(parameters: Iterable[nn.Parameter]) -> list[Tensor]:
     """Return this rank's part of each gradient."""
     each_gradient = (parameter.grad for parameter in parameters)
     return [local(gradient) for gradient in each_gradient if gradient is not None]
+
+
+def merged(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the same values in fewer tensors: views that fill one flat buffer, as in DDP's buckets, become that."""
+    views: dict[Tensor | None, list[Tensor]] = {}
+    for tensor in tensors:
+        views.setdefault(torch_compat.viewed_tensor(tensor), []).append(tensor)
+    fewer = []
+    for whole, group in views.items():
+        is_flat = whole is not None and whole.dim() == 1 and not whole.is_sparse
+        if whole is not None and is_flat and whole.numel() == sum(map(Tensor.numel, group)):
+            fewer.append(whole)
+        else:
+            fewer += group
+    return fewer
+
+
+def read_squared_norm(tensors: list[Tensor]) -> float:
+    """Return `squared_norm` as a number, for one device sync."""
+    if len(tensors) == 1:
+        norm: float = torch.linalg.vector_norm(tensors[0]).item()
+        return norm * norm
+    return squared_norm(tensors).item()
 
 
 def squared_norm(tensors: list[Tensor]) -> Tensor:

@@ -110,6 +110,11 @@ def times_written(tensor: Tensor) -> int | None:
     return getattr(tensor, "_version", None)
 
 
+def viewed_tensor(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that `tensor` is a view of, or None if it is no view or torch does not say."""
+    return getattr(tensor, "_base", None)
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     """Return the stored values of a sparse tensor. The public way must first sort and copy them."""
     return tensor._values() if hasattr(tensor, "_values") else tensor.coalesce().values()

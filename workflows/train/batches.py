@@ -37,8 +37,11 @@ def training_batches(dataset: Any, train: Train, position: int) -> Generator[Bat
 
     def global_batches() -> Iterator[list[int]]:
         for start in itertools.count(position, train.batch_size):
-            places = (divmod(place, len(dataset)) for place in range(start, start + train.batch_size))
-            yield [int(order(epoch)[offset]) for epoch, offset in places]
+            indices: list[int] = []
+            while missing := train.batch_size - len(indices):
+                epoch, offset = divmod(start + len(indices), len(dataset))
+                indices += order(epoch)[offset : offset + missing].tolist()
+            yield indices
 
     return _load(dataset, train, global_batches(), position)
 

@@ -1,5 +1,6 @@
 """Mixed precision, and the loss scale that float16 needs."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -26,10 +27,12 @@ class Precision:
         self.scale = _FIRST_SCALE if self.name == "fp16" else 1.0
         self._good_steps = 0
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
         """Return the context for a forward pass."""
+        if self.name == "fp32":
+            return contextlib.nullcontext()
         dtype = torch.float16 if self.name == "fp16" else torch.bfloat16
-        return torch.autocast(self._device.type, dtype, enabled=self.name != "fp32")
+        return torch.autocast(self._device.type, dtype)
 
     def back_off(self) -> bool:
         """Halve the scale after an overflow. Return False if it is 1 already, and so was not the cause."""

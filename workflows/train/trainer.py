@@ -6,14 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
 
 from rankwise import training
 from rankwise.training import randomness, ranks, tensors, timing, torch_compat
 from workflows.train import components, objective, stand_in, strategies
 from workflows.train.batches import Batch, held_out_batches, training_batches
-from workflows.train.config import Settings
+from workflows.train.config import Settings, Strategy
+from workflows.train.loss_carrier import LossCarrier
 from workflows.train.precision import Precision
 
 
@@ -27,7 +28,9 @@ class Trainer:
         stand_in.record(self.dataset, self.held_out)
         model = components.build_model(settings, self.dataset)
         self.size = sum(parameter.numel() for parameter in model.parameters())
-        self.model = strategies.distribute(model, settings.strategy, device)
+        self._carrier = LossCarrier(device) if _can_carry_the_loss(model, settings.strategy) else None
+        with self._carrier.inside(model) if self._carrier else contextlib.nullcontext():
+            self.model = strategies.distribute(model, settings.strategy, device)
         self.parameters = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
         self.optimizer = torch.optim.AdamW(self.parameters, settings.optim.lr, fused=True)
         self.precision = Precision(settings.train.precision, device)
@@ -94,34 +97,41 @@ class Trainer:
     def _backpropagate(self, batches: Iterator[Batch]) -> tuple[float, float, list[Tensor]]:
         """Make a step's forward and backward passes.
 
-        It adds one collective to the strategy's own. Replicas all know the norm, so theirs runs during backward.
-
         Returns:
             The global batch's mean loss, the norm of its gradient, and this rank's part of that gradient, still scaled.
         """
         train = self.settings.train
-        replicated = self.settings.strategy.name == "ddp"
+        # Every strategy averages the ranks' gradients, and these need adding up.
+        factor = torch.full((), dist.get_world_size() * self.precision.scale, device=self.device)
         losses = []
         for part in range(1, train.accumulate + 1):
             batch, last = next(batches), part == train.accumulate
             with contextlib.nullcontext() if last else strategies.accumulating(self.model):
                 predictions, targets = self._predict(batch)
                 own = objective.summed_loss(predictions, targets, weight=batch.counts / train.batch_size)
-                losses.append(self.guard.watch(own, targets=batch.targets, indices=batch.indices).detach())
-                if last and replicated:
-                    finish = ranks.start_total([sum(losses[1:], losses[0])])
-                # Every strategy averages the ranks' gradients, and these need adding up.
-                own.backward(torch.full_like(own, dist.get_world_size() * self.precision.scale))
+                self.guard.watch(own, targets=batch.targets, indices=batch.indices)
+                if self._carrier:
+                    self._carrier.backward(own, factor)
+                else:
+                    own.backward(factor)
+                    losses.append(own.detach())
+        loss, square, gradients = self._read_replicas(self._carrier) if self._carrier else self._add_up(losses)
+        return loss, math.sqrt(square) / self.precision.scale, gradients
 
+    def _read_replicas(self, carrier: LossCarrier) -> tuple[float, float, list[Tensor]]:
+        """Return the loss, the squared norm and the gradients, all of which DDP has left on every rank."""
+        loss, zeros = carrier.take_total()
+        gradients = tensors.merged([zeros, *tensors.gradients(self.parameters)])
+        return loss, tensors.read_squared_norm(gradients), gradients
+
+    def _add_up(self, losses: list[Tensor]) -> tuple[float, float, list[Tensor]]:
+        """Return the loss, the squared norm and this rank's gradients, for one collective."""
         gradients = tensors.gradients(self.parameters)
         own_square = tensors.squared_norm(gradients)
         with timing.phase("wait"):
-            if replicated:
-                (loss,) = finish()
-                square = own_square.item()
-            else:
-                loss, square = ranks.total([sum(losses[1:], losses[0]), own_square])
-        return loss, math.sqrt(square) / self.precision.scale, gradients
+            loss, square = ranks.total([sum(losses[1:], losses[0]), own_square])
+        replicas = dist.get_world_size() if self.settings.strategy.name == "ddp" else 1
+        return loss, square / replicas, gradients
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the model's predictions and the targets, both on the device."""
@@ -160,3 +170,9 @@ class Trainer:
             metrics["accuracy"] = correct / samples
         self.metrics |= metrics
         return metrics
+
+
+def _can_carry_the_loss(model: nn.Module, strategy: Strategy) -> bool:
+    """Return whether DDP takes a parameter that the model does not use. TorchScript lets nobody add one."""
+    is_plain_ddp = strategy.name == "ddp" and not strategy.find_unused_parameters
+    return is_plain_ddp and not isinstance(model, torch.jit.ScriptModule)
