@@ -1,6 +1,8 @@
 """The trainer's step against a bare torch loop, and what the NaN guard adds to a bare loop.
 
-    python benchmarks/training.py
+    python benchmarks/training.py [SHARE]
+
+SHARE scales the three minutes that it trains for, as in 0.25.
 
 Two gloo ranks train the default model. The loops take turns a step at a time, in a shuffled order, and each figure is
 the median ratio of two steps from the same turn, so that other load on the machine cancels.
@@ -23,15 +25,16 @@ RANKS = 2
 SECONDS = {"ddp": 50, "fsdp": 30, "fsdp_flat": 30, "ddp +model.width=256": 70}
 """By strategy. The wider model shows how much of the cost is fixed."""
 WARM_UP_TURNS = 5
+MOST_TURNS = 2000  # The bare loops have one epoch.
 
 Step = Callable[[int], None]
 
 
-def measure() -> list[tuple[str, str, str]]:
+def measure(share: float = 1.0) -> list[tuple[str, str, str]]:
     with tempfile.TemporaryDirectory() as run:
         launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
         environment = os.environ | {"RANKWISE_RUN_DIR": run, "RANKWISE_ATTEMPT": "1", "OMP_NUM_THREADS": "1"}
-        subprocess.run([*launch, f"--nproc-per-node={RANKS}", __file__, run], env=environment, check=True)
+        subprocess.run([*launch, f"--nproc-per-node={RANKS}", __file__, run, str(share)], env=environment, check=True)
         times = json.loads(Path(run, "times.json").read_text())
 
     def against_bare(strategy: str, loop: str) -> str:
@@ -102,7 +105,7 @@ def _take_turns(loops: dict[str, Step], seconds: float) -> dict[str, list[float]
 
     times: dict[str, list[float]] = {name: [] for name in loops}
     order, end, number = random.Random(0), time.monotonic() + seconds, 0
-    while not any(ranks.gather(time.monotonic() > end or number == 2000)):  # The bare loops have one epoch.
+    while number <= WARM_UP_TURNS or not any(ranks.gather(time.monotonic() > end or number == MOST_TURNS)):
         number += 1
         for name in order.sample(list(loops), len(loops)):
             dist.barrier()
@@ -113,7 +116,7 @@ def _take_turns(loops: dict[str, Step], seconds: float) -> dict[str, list[float]
     return {name: list(map(max, *(rank[name] for rank in everyone)))[WARM_UP_TURNS:] for name in loops}
 
 
-def _rank(run: str) -> None:
+def _rank(run: str, share: float) -> None:
     from torch import distributed as dist
 
     from rankwise.config.compose import Composer
@@ -128,7 +131,7 @@ def _rank(run: str) -> None:
             loops = {"bare": _bare_loop(settings), "trainer": _trainer_loop(settings, stack)}
             if settings.strategy.name == "ddp":
                 loops |= {"guarded": _bare_loop(settings, guarded=True), "bare again": _bare_loop(settings)}
-            times[strategy] = _take_turns(loops, seconds)
+            times[strategy] = _take_turns(loops, seconds * share)
     if dist.get_rank() == 0:
         Path(run, "times.json").write_text(json.dumps(times))
     dist.barrier()
@@ -137,6 +140,6 @@ def _rank(run: str) -> None:
 
 if __name__ == "__main__":
     if "RANK" in os.environ:
-        _rank(sys.argv[1])
-    for row in measure():
+        _rank(sys.argv[1], float(sys.argv[2]))
+    for row in measure(*map(float, sys.argv[1:])):
         print("{:56}{:32}{}".format(*row))

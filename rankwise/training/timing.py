@@ -25,6 +25,7 @@ NOT_TIMED = "Steps cannot be timed"
 _ADD_UP_EVERY_S = 3.0
 _FIRST_WRITE_AFTER_S = 3.0
 _WRITE_EVERY_S = 60.0
+_NEGLIGIBLE_S = 0.0002
 _MOST_WINDOWS = 64
 _MOST_MARKS = 200_000  # In one step. A script that has stopped calling step() must not fill the memory.
 
@@ -113,6 +114,8 @@ class _StepTimer:
         self._window_busy_s = 0.0
         self._window_starved_s = 0.0
         self._schedstat = _open_schedstat()
+        self._off_core_s = 0.0
+        self._last_starved_s = 0.0
 
     def end_phase(self, phase: Phase) -> None:
         if self._marks and not self.paused and len(self._marks) < _MOST_MARKS:
@@ -140,12 +143,14 @@ class _StepTimer:
         return _Mark(phase, self._stream.record_event(torch.cuda.Event(enable_timing=True)), starved_s)
 
     def _starved_s(self) -> float:
-        if self._schedstat is None:
-            return 0.0
-        try:
-            return int(os.pread(self._schedstat, 128, 0).split()[1]) / 1e9
-        except (OSError, IndexError, ValueError):  # The thread has ended, or this system does not say.
-            return 0.0
+        """Return how long the thread has waited for a core. The file is read only if it has left its core since."""
+        off_core_s = time.perf_counter() - time.thread_time()
+        if self._schedstat is None or abs(off_core_s - self._off_core_s) < _NEGLIGIBLE_S:
+            return self._last_starved_s
+        self._off_core_s = off_core_s
+        with contextlib.suppress(OSError, IndexError, ValueError):  # The thread has ended, or this system does not say.
+            self._last_starved_s = int(os.pread(self._schedstat, 128, 0).split()[1]) / 1e9
+        return self._last_starved_s
 
     def _add_up(self) -> None:
         """Add the steps that the device has finished to the record."""
