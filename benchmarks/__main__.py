@@ -12,6 +12,7 @@ LOCAL = (
     "launch",
     "release",
     "watching",
+    "native",
     "verdicts",
     "log_reading",
     "training",
@@ -21,7 +22,7 @@ LOCAL = (
     "slow_sources",
     "endurance",
 )
-ON_THE_TESTBED = ("staging", "outputs", "sweeps", "faults", "peers", "recovery", "chaos")
+ON_THE_TESTBED = ("staging", "outputs", "sweeps", "faults", "native_faults", "peers", "recovery", "chaos")
 
 
 def main(names: list[str]) -> None:
