@@ -17,13 +17,14 @@ _STALL_KINDS = ("hang", "collective_mismatch", "early_exit")
 def write_verdict(evidence: Evidence, culprits: Sequence[Finding], notes: Sequence[str]) -> Verdict:
     """Return a verdict that quotes the first of the findings, and names the ranks of all. A rank of -1 is not named."""
     first, root = culprits[0], evidence.record.cwd
-    ranks = sorted(finding.rank for finding in culprits if finding.rank >= 0)
+    ranks = sorted({finding.rank for finding in culprits if finding.rank >= 0})
     own, called = split(first.frames)
     native = [f"[native] {trim(frame.function)[:110]} ({frame.file})" for frame in called]
     verdict = Verdict(
         kind=first.kind,
         ranks=ranks,
         hosts=evidence.hosts_of(ranks),
+        inner_ranks=sorted({finding.inner_rank for finding in culprits if finding.inner_rank is not None}),
         summary=first.summary,
         evidence=[first.summary, *first.details, *describe(own, _OWN_FRAMES, root), *native[:_NATIVE_FRAMES]],
         place=place(own, root),

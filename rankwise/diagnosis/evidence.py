@@ -11,7 +11,15 @@ from rankwise.errors import Refused
 from rankwise.results.files import read_json, read_lines, read_record, read_tail
 from rankwise.results.frame import Frame
 from rankwise.results.layout import AttemptDir, RankDir
-from rankwise.results.records import AttemptRecord, Collective, CrashRecord, ErrorRecord, ExitRecord, StacksRecord
+from rankwise.results.records import (
+    AttemptRecord,
+    Collective,
+    CrashRecord,
+    ErrorRecord,
+    ExitRecord,
+    InnerRecord,
+    StacksRecord,
+)
 
 _frame = functools.lru_cache(maxsize=4096)(Frame)
 
@@ -38,7 +46,14 @@ class RankEvidence:
         self._stalled = stalled
         self.rank = rank
         self.host = host
+        self._attempt = attempt
         self.files: RankDir = attempt.rank(rank)
+
+    def of_inner(self, process: InnerRecord, number: int) -> "RankEvidence":
+        """Return the evidence of a Python process behind this rank's wrapper, as that of the rank `number`."""
+        inner = RankEvidence(number, self.host, self._attempt, self._stalled)
+        inner.files = self.files.inner(process.pid)
+        return inner
 
     @cached_property
     def exit(self) -> ExitRecord | None:

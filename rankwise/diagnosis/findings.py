@@ -47,6 +47,7 @@ class Finding:
     role: Role = "cause"
     frames: list[Frame] = field(default_factory=list)
     details: list[str] = field(default_factory=list)
+    inner_rank: int | None = None
     late: bool = False
     """It came after a stop order or a signal from outside, and may be their effect."""
     aborted: bool = False

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from rankwise.diagnosis import culprits, launchers, leftovers, ranking, stalls
+from rankwise.diagnosis import culprits, inner, launchers, leftovers, ranking, stalls
 from rankwise.diagnosis.divergence import add_divergence
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.findings import Finding, examine
@@ -40,6 +40,7 @@ def judge(attempt: AttemptDir) -> Verdict:
         verdict.notes[:0] = unusable_gpu_notes(evidence)
     add_divergence(verdict, evidence)
     verdict.notes[:0] = leftovers.undelivered_notes(evidence)
+    verdict.notes += inner.earlier_failure_notes(evidence, verdict)
     verdict.notes += leftovers.ended_children_notes(evidence)
     # On a full disk the timeline cannot tell of this, and a reader must know that the logs are not whole.
     verdict.notes += [warning for warning in record.warnings if "evidence is" in warning][:2]
@@ -78,10 +79,12 @@ class _Judge:
     def stall(self) -> Verdict | None:
         """Explain by the ranks' stacks which of them the others were waiting for."""
         gave_up = {f.rank for f in self.findings if f.role != "cause" or f.kind == "collective_mismatch"}
-        stall = stalls.explain(self.evidence, gave_up)
+        stall = inner.explain_stall(self.evidence) or stalls.explain(self.evidence, gave_up)
         if stall is None:
             return None
         first, *others = stall.findings
+        if first.rank >= 0:
+            first = inner.with_earlier_failure(first, self.evidence.ranks[first.rank])
         if first.rank >= 0 and first.kind == "hang":
             from rankwise.diagnosis.printed import with_error_before_hang  # See `_with_outputs`.
 
@@ -94,7 +97,8 @@ class _Judge:
         heard = {rank: position for position, rank in enumerate(self.record.failed)}
         found = list(filter(None, map(examine, self.evidence.ranks)))
         found.sort(key=lambda finding: heard.get(finding.rank, len(heard)))
-        return sorted(self._with_outputs(found), key=lambda finding: ranking.precedence(finding.kind, finding.summary))
+        found = [inner.with_process(each, self.evidence.ranks[each.rank]) for each in self._with_outputs(found)]
+        return sorted(found, key=lambda finding: ranking.precedence(finding.kind, finding.summary))
 
     @cached_property
     def echoes(self) -> list[Finding]:

@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from rankwise.diagnosis import native, ranking
+from rankwise.diagnosis import inner, native, ranking
 from rankwise.diagnosis.evidence import RankEvidence
 from rankwise.diagnosis.findings import Finding, from_native_crash
 from rankwise.diagnosis.frames import is_users, place
@@ -72,7 +72,7 @@ def with_output(finding: Finding, rank: RankEvidence) -> Finding:
 def _explain_exit(finding: Finding, reading: _Reading, rank: RankEvidence) -> Finding:
     if finding.aborted:
         return _with_message_before_abort(finding, reading)
-    if not _explains_an_exit(reading.explanation.event):
+    if not _explains_an_exit(reading.explanation.event) or inner.was_survived(reading.verdict.summary, rank):
         return _with_last_lines(finding, reading.last_lines) if finding.kind == "exit_code" else finding
     better = _from_reading(finding, reading, rank)
     better.gives_reason = True
@@ -116,6 +116,8 @@ def with_error_before_hang(finding: Finding, rank: RankEvidence) -> Finding:
     reading = _read(_output_of(rank))
     lead = reading.explanation.event
     if not isinstance(lead, Failure) or lead.role != "cause" or lead.lines_after > 1 or lead.progress_after:
+        return finding
+    if inner.was_survived(reading.verdict.summary, rank):
         return finding
     python_frames = [frame for frame in finding.frames if not frame.native]
     if python_frames and not _WAITS_FOR_A_CHILD.search(python_frames[0].file):

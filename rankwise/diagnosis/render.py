@@ -26,6 +26,8 @@ def columns(rows: list[list[str]]) -> str:
 
 def culprits(verdict: Verdict) -> str:
     """Return the words that follow a kind, such as " on rank 3 (n2)", or "" if the verdict names nobody."""
+    if verdict.inner_ranks and verdict.ranks and verdict.hosts:
+        return f" on {name_ranks(verdict.ranks)} ({name_hosts(verdict.hosts)}), inner {name_ranks(verdict.inner_ranks)}"
     if verdict.ranks and verdict.hosts:
         return f" on {name_ranks(verdict.ranks)} ({name_hosts(verdict.hosts)})"
     if verdict.ranks:

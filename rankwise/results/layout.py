@@ -72,6 +72,22 @@ class RankDir:
     def pickled_result(self) -> Path:
         return self.path / "result.pkl"
 
+    @property
+    def inner_processes(self) -> Path:
+        return self.path / "inner"
+
+    @property
+    def process(self) -> Path:
+        return self.path / "process.json"
+
+    def inner(self, pid: int) -> "RankDir":
+        """Return the evidence of a Python process that the rank, a wrapper, has started."""
+        return RankDir(self.inner_processes / str(pid))
+
+    def all_inner(self) -> list["RankDir"]:
+        """Return the evidence of each such process that has left any."""
+        return list(map(self.inner, _numbers_in(self.inner_processes)))
+
 
 class NodeDir:
     """One node's records of an attempt."""

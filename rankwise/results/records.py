@@ -189,6 +189,18 @@ class ErrorRecord:
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+@dataclass
+class InnerRecord:
+    """process.json: a Python process that a wrapper has started."""
+
+    pid: int
+    rank: int | None = None
+    """Its inner rank, if a launcher inside the wrapper gave it one."""
+    command: str = ""
+    """Python's arguments."""
+    started: float = 0
+
+
 @dataclass(kw_only=True)
 class ExitRecord:
     """exit.json"""
@@ -228,6 +240,10 @@ class ExitRecord:
     """The commands of the processes that it left behind after exiting 0, and that had to be ended."""
     gpu_problem: str | None = None
     """Why its torch could use no GPU, though the job asked for some. Only each node's first rank is checked."""
+    inner: InnerRecord | None = None
+    """For a wrapper: the Python process whose failure is the rank's. The rank's errors and stacks are that one's."""
+    earlier_failure: InnerRecord | None = None
+    """Or else the last of its Python processes to fail, after which it went on."""
     last_output: str | None = None
     """The end of its output, if that could not be written to output.log."""
 

@@ -26,6 +26,8 @@ class Verdict:
     ranks: list[int] = field(default_factory=list)
     """Culprits only, never bystanders. Empty when the evidence names none; so is `hosts`."""
     hosts: list[str] = field(default_factory=list)
+    inner_ranks: list[int] = field(default_factory=list)
+    """The culprits as numbered by a launcher inside their wrappers, such as torchrun."""
     summary: str
     """One line: the culprit's own message."""
     evidence: list[str] = field(default_factory=list)

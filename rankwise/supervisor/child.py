@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,71 +16,23 @@ logger = logging.getLogger(__name__)
 READ_BYTES = 1 << 16
 
 
-class RankProcess:
-    """A rank, with a channel for orders and events, a pipe for faulthandler's reports, and one for its output."""
+class WatchedProcess:
+    """A process with a channel for events, and a pipe for faulthandler's reports."""
 
-    def __init__(self, environment: Mapping[str, str], *, stdin: bool) -> None:
-        """Start the bootstrap, which waits for an `order`. With `stdin`, it gets our standard input."""
-        theirs, their_output = self._open_pipes()
-        self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
-            [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.rank.bootstrap", *map(str, (*theirs, os.getpid()))],
-            env={**environment, "PYTHONUNBUFFERED": "1"},
-            stdin=None if stdin else subprocess.DEVNULL,
-            stdout=their_output,
-            stderr=their_output,
-            close_fds=False,  # MPICH's channel is a descriptor that we inherited. We keep it open too.
-            start_new_session=True,
-        )
-        self._attach(self._process.pid, theirs, their_output)
+    channel: socket.socket
+    fault_pipe: int
 
-    @classmethod
-    def fork(cls) -> "RankProcess | tuple[int, int, int]":
-        """Fork this process, which must have no other threads. In the child, return the bootstrap's arguments."""
-        rank = cls.__new__(cls)
-        rank._process = None
-        theirs, their_output = rank._open_pipes()
-        supervisor = os.getpid()
-        if pid := os.fork():
-            rank._attach(pid, theirs, their_output)
-            return rank
-        os.setsid()
-        os.dup2(their_output, 1)
-        os.dup2(their_output, 2)
-        rank.channel.close()
-        for descriptor in (rank.fault_pipe, rank._output_pipe, their_output):
-            os.close(descriptor)
-        return (*theirs, supervisor)
-
-    def _open_pipes(self) -> tuple[tuple[int, int], int]:
-        """Make the pipes. Return the rank's ends: those of the channel and the fault pipe, and that of its output."""
-        self.channel, their_channel = socket.socketpair()
-        self.fault_pipe, their_fault_pipe = os.pipe()
-        self._output_pipe, their_output = os.pipe()
-        theirs = (their_channel.detach(), their_fault_pipe)
-        for descriptor in theirs:
-            os.set_inheritable(descriptor, True)
-        return theirs, their_output
-
-    def _attach(self, pid: int, theirs: tuple[int, int], their_output: int) -> None:
-        for descriptor in (*theirs, their_output):
-            os.close(descriptor)
+    def _watch(self, pid: int, output: OutputPump) -> None:
+        """Begin to watch the process at the other end of the pipes."""
         os.set_blocking(self.fault_pipe, False)
         self.pid = pid
-        self.output = OutputPump(self._output_pipe)
+        self.output = output
         self.status: int | None = None
         """Its exit code, or minus the signal that killed it."""
         self.peak_memory_bytes = 0
         self.open_pipes = {self.channel.fileno(), self.fault_pipe}
         """The descriptors that may still bring something."""
         self._unparsed = b""
-
-    def order(self, **fields: Any) -> None:
-        """Send an order to the bootstrap, which reads one after another until the program starts."""
-        data = json.dumps(fields).encode()
-        try:
-            self.channel.sendall(len(data).to_bytes(4) + data)
-        except OSError as error:  # Its exit status will say why.
-            logger.debug("The rank ended before it had its order: %s", error)
 
     def ask_for_dump(self) -> None:
         """Ask the rank for its own view of its stack and its collectives. The answer is an event."""
@@ -135,10 +86,68 @@ class RankProcess:
         except (ProcessLookupError, PermissionError) as error:
             logger.debug("The rank cannot be signalled: %s", error)
 
-    def terminate(self) -> None:
-        """Ask the rank to end, even if it is stopped."""
-        self.send_signal(signal.SIGTERM)
-        self.send_signal(signal.SIGCONT)
+    def has_exited(self) -> bool:
+        """Return whether the process has ended."""
+        raise NotImplementedError
+
+
+class RankProcess(WatchedProcess):
+    """A rank, with a channel for orders and events, a pipe for faulthandler's reports, and one for its output."""
+
+    def __init__(self, environment: Mapping[str, str], *, stdin: bool) -> None:
+        """Start the bootstrap, which waits for an `order`. With `stdin`, it gets our standard input."""
+        theirs, their_output = self._open_pipes()
+        self._process: subprocess.Popen[bytes] | None = subprocess.Popen(
+            [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.rank.bootstrap", *map(str, (*theirs, os.getpid()))],
+            env={**environment, "PYTHONUNBUFFERED": "1"},
+            stdin=None if stdin else subprocess.DEVNULL,
+            stdout=their_output,
+            stderr=their_output,
+            close_fds=False,  # MPICH's channel is a descriptor that we inherited. We keep it open too.
+            start_new_session=True,
+        )
+        self._attach(self._process.pid, theirs, their_output)
+
+    @classmethod
+    def fork(cls) -> "RankProcess | tuple[int, int, int]":
+        """Fork this process, which must have no other threads. In the child, return the bootstrap's arguments."""
+        rank = cls.__new__(cls)
+        rank._process = None
+        theirs, their_output = rank._open_pipes()
+        supervisor = os.getpid()
+        if pid := os.fork():
+            rank._attach(pid, theirs, their_output)
+            return rank
+        os.setsid()
+        os.dup2(their_output, 1)
+        os.dup2(their_output, 2)
+        rank.channel.close()
+        for descriptor in (rank.fault_pipe, rank._output_pipe, their_output):
+            os.close(descriptor)
+        return (*theirs, supervisor)
+
+    def _open_pipes(self) -> tuple[tuple[int, int], int]:
+        """Make the pipes. Return the rank's ends: those of the channel and the fault pipe, and that of its output."""
+        self.channel, their_channel = socket.socketpair()
+        self.fault_pipe, their_fault_pipe = os.pipe()
+        self._output_pipe, their_output = os.pipe()
+        theirs = (their_channel.detach(), their_fault_pipe)
+        for descriptor in theirs:
+            os.set_inheritable(descriptor, True)
+        return theirs, their_output
+
+    def _attach(self, pid: int, theirs: tuple[int, int], their_output: int) -> None:
+        for descriptor in (*theirs, their_output):
+            os.close(descriptor)
+        self._watch(pid, OutputPump(self._output_pipe))
+
+    def order(self, **fields: Any) -> None:
+        """Send an order to the bootstrap, which reads one after another until the program starts."""
+        data = json.dumps(fields).encode()
+        try:
+            self.channel.sendall(len(data).to_bytes(4) + data)
+        except OSError as error:  # Its exit status will say why.
+            logger.debug("The rank ended before it had its order: %s", error)
 
     def has_exited(self) -> bool:
         """Return whether the rank has ended, and if so set `status` and `peak_memory_bytes`."""

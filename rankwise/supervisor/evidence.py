@@ -21,9 +21,8 @@ from rankwise.secrets import Secrets, map_text
 from rankwise.supervisor import gpus, linux, stacks
 from rankwise.supervisor.activity import Activity, ActivityTracker
 from rankwise.supervisor.cgroup import MemoryGroup
-from rankwise.supervisor.child import RankProcess
+from rankwise.supervisor.child import WatchedProcess
 from rankwise.supervisor.meter import Meter
-from rankwise.supervisor.native.family import program_first
 from rankwise.supervisor.processes import Probe
 from rankwise.supervisor.protocol import Failure
 from rankwise.supervisor.rank import crash
@@ -50,7 +49,6 @@ class RankObserver:
         files: Where its evidence goes.
         environment: Its variables.
         cwd: Its working directory.
-        is_executable: The rank is a binary or a wrapper, and not our Python.
         secrets: What must not be written.
         keep: Calls a function that writes evidence, and finds room for that on a full disk.
         on_failure: Called once, as soon as the rank has failed, with how the hub should react.
@@ -58,13 +56,12 @@ class RankObserver:
 
     def __init__(
         self,
-        rank: RankProcess,
+        rank: WatchedProcess,
         record: ExitRecord,
         files: RankDir,
         *,
         environment: Mapping[str, str],
         cwd: str,
-        is_executable: bool,
         secrets: Secrets,
         keep: Callable[[Callable[[], object]], None],
         on_failure: Callable[[Failure], None],
@@ -81,7 +78,6 @@ class RankObserver:
         self._files = files
         self._environment = environment
         self._cwd = cwd
-        self._is_executable = is_executable
         self._secrets = secrets
         self._keep = keep
         self._on_failure = on_failure
@@ -96,11 +92,41 @@ class RankObserver:
         self._gpus: list[dict[str, str]] = []
         self._node_state: Probe | None = None
         self._crashed = False
+        self._warned: set[int] = set()
 
     @property
     def failed(self) -> bool:
         """Whether the rank has failed before the stop order."""
         return self._failure is not None
+
+    @property
+    def descriptors(self) -> list[int]:
+        """What becomes readable when there is something for `listen`."""
+        return list(self._rank.open_pipes)
+
+    def has_ended(self) -> bool:
+        """Return whether the rank has ended."""
+        return self._rank.has_exited()
+
+    def warn(self, number: int) -> bool:
+        """Send the time warning once, and return whether it was sent now. It would kill a program with no handler."""
+        if self._warned or not self.handles(number):
+            return False
+        self._warned.add(self._rank.pid)
+        self._rank.send_signal(number)
+        return True
+
+    def note_stop(self) -> None:
+        """Settle what the rank's own failures are, just before the stop order makes any later one its effect."""
+
+    def terminate(self) -> None:
+        """Ask the rank to end, even if it is stopped."""
+        self._rank.send_signal(signal.SIGTERM)
+        self._rank.send_signal(signal.SIGCONT)
+
+    def kill(self) -> None:
+        """Kill the rank's process group."""
+        self._rank.send_signal(signal.SIGKILL, group=True)
 
     def measure(self) -> Activity:
         """Sample what the rank is doing, and return its activity so far."""
@@ -170,7 +196,11 @@ class RankObserver:
             return
         self._failure = self._role_of(text, echo)
         self._on_failure(self._failure)
-        written = [self._cwd, self._environment["RANKWISE_RUN_DIR"], *(paths or []), *_ABSOLUTE_PATH.findall(text)[:4]]
+        self._ask_node(*(paths or []), *_ABSOLUTE_PATH.findall(text)[:4])
+
+    def _ask_node(self, *paths: str) -> None:
+        """Begin to find out the state of the node's GPUs, and of the disks that the rank wrote to."""
+        written = [self._cwd, self._environment["RANKWISE_RUN_DIR"], *paths]
         try:
             self._node_state = Probe("after_failure", time.monotonic() - self._started, *written)
         except (OSError, ValueError) as error:
@@ -258,10 +288,6 @@ class RankObserver:
             self._wait_for_inside_view(RECORDER_S)
 
     def _look(self, ending: bool) -> None:
-        if self._is_executable:
-            pids = program_first(self._meter.family())[: 1 + MOST_CHILDREN]
-            self._save_stacks(stacks.read_live(pids, DUMP_S, ending=ending))
-            return
         self._ask_for_inside_view(0.3)
         children = [child.pid for child in self._meter.family()[1 : 1 + MOST_CHILDREN]]
         record = stacks.read_live([self._rank.pid, *children], DUMP_S, ending=ending)
@@ -326,7 +352,7 @@ class RankObserver:
         if status >= 0:
             record.code = status
         else:
-            record.signal = _signal_name(-status)
+            record.signal = signal_name(-status)
         record.peak_memory_bytes = self._rank.peak_memory_bytes
         record.memory_bytes = self._meter.memory_bytes
         record.memory_limit_bytes = self._memory.limit_bytes()
@@ -360,7 +386,8 @@ class RankObserver:
             self._save_stacks(record)
 
 
-def _signal_name(number: int) -> str:
+def signal_name(number: int) -> str:
+    """Return a signal's name, or its number in words if it has none."""
     try:
         return signal.Signals(number).name
     except ValueError:

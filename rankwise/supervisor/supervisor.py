@@ -12,6 +12,7 @@ from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.events import Events
 from rankwise.supervisor.folders import Folders
+from rankwise.supervisor.inner.connections import Listener
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, NodePreparation
 from rankwise.supervisor.protocol import ENDING, WARNINGS, Assignment, AttemptDetails, Orders, Status, Ticket
@@ -117,9 +118,9 @@ class Supervisor:
         rank.output.write_to(self._reporting.log, self._reporting.secrets)
         if found.cwd != job.cwd and assignment.stager is not None:
             self._reporting.warn(f"{job.cwd} does not exist here, so ranks start in {found.cwd}")
-        crashes = CrashListener(self._reporting)
+        crashes, pythons = CrashListener(self._reporting), Listener()
         if job.executable:  # These are for the program alone, and not for the Python that becomes it.
-            variables |= crashes.open(environment)
+            variables |= crashes.open(environment) | pythons.open(environment)
         rank.order(**vars(found), variables=variables, function=job.function, config=job.config, core=job.debug.core)
         self._record.pid = rank.pid
         self._hub.update(phase="running")
@@ -130,6 +131,7 @@ class Supervisor:
             self._events,
             self._node,
             crashes,
+            pythons,
             environment=environment,
             cwd=found.cwd,
             is_first_on_node=assignment.stager is not None,

@@ -1,9 +1,9 @@
 """Serves a running rank: passes on signals and orders, reports its progress, and sees it and its children end."""
 
+import functools
 import os
-import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from rankwise.job import Job
 from rankwise.supervisor import processes
@@ -14,6 +14,7 @@ from rankwise.supervisor.evidence import RankObserver
 from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
 from rankwise.supervisor.gpu_sampler import GpuSampler, node_has_gpus
+from rankwise.supervisor.inner.connections import Listener
 from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.native.mpi_progress import MpiProgress
@@ -40,6 +41,7 @@ class RankWatcher:
         events: The supervisor's signals.
         node: What this supervisor has started for the whole node.
         crashes: Hears of the crashes of the rank's programs that are not Python.
+        pythons: Where the Python processes behind a wrapper connect.
         environment: The rank's variables.
         cwd: The rank's working directory.
         is_first_on_node: Whether to make the checks that are needed once for a node.
@@ -53,6 +55,7 @@ class RankWatcher:
         events: Events,
         node: NodePreparation,
         crashes: CrashListener,
+        pythons: Listener,
         *,
         environment: Mapping[str, str],
         cwd: str,
@@ -70,13 +73,17 @@ class RankWatcher:
         self._environment = environment
         self._cwd = cwd
         self._is_first_on_node = is_first_on_node
-        self._observer = RankObserver(
+        observer_class: Callable[..., RankObserver] = RankObserver
+        if job.executable:
+            from rankwise.supervisor.inner.observer import WrapperObserver
+
+            observer_class = functools.partial(WrapperObserver, listener=pythons)
+        self._observer = observer_class(
             rank,
             self._record,
             self._folders.evidence,
             environment=environment,
             cwd=cwd,
-            is_executable=job.executable is not None,
             secrets=reporting.secrets,
             keep=self._folders.keep,
             on_failure=lambda role: self._hub.update(failure=role),
@@ -86,7 +93,6 @@ class RankWatcher:
         self._gpu_sampler: GpuSampler | None = None
         self._gpu_check: GpuCheck | None = None
         self._memory_limit: MemoryLimit | None = None
-        self._warned = False
         self._kill_at: float | None = None
         self._next_measurement = 0.0
 
@@ -96,7 +102,7 @@ class RankWatcher:
         safely(self._start_gpu_check)
         safely(self._start_gpu_sampler)
         safely(self._start_memory_limit)
-        while not self._rank.has_exited():
+        while not self._observer.has_ended():
             safely(self._pass_on_signals)
             safely(self._observer.listen)
             safely(self._serve_crashes)
@@ -108,7 +114,7 @@ class RankWatcher:
             safely(self._measure_if_due)
             self._note_gpu_problem()
             until_next_measurement_s = max(0.01, self._next_measurement - time.monotonic())
-            descriptors = (*self._rank.open_pipes, *self._crashes.descriptors)
+            descriptors = (*self._observer.descriptors, *self._crashes.descriptors)
             self._events.sleep(POLL_S if self._observer.stopping else until_next_measurement_s, *descriptors)
         safely(self._pass_on_signals)
         safely(self._note_end_for_delivery)
@@ -188,16 +194,17 @@ class RankWatcher:
         if kill_at is None:
             return
         if not self._observer.stopping:
+            self._reporting.safely(self._observer.note_stop)
             self._observer.stopping = True
             self._hub.update(stopping=True)
             # A rank that has failed is already leaving, and may still be printing why.
             if not self._observer.failed and not self._record.signalled:
                 self._note_interruption()
                 self._note_open_files(complete=True)
-                self._rank.terminate()
+                self._observer.terminate()
         elif time.monotonic() >= kill_at:
             self._note_open_files(complete=True)
-            self._rank.send_signal(signal.SIGKILL, group=True)
+            self._observer.kill()
 
     def _kill_time(self) -> float | None:
         """Return when the rank is to be killed, or None while it may run on. A later order can only bring it nearer."""
@@ -245,16 +252,14 @@ class RankWatcher:
                 self._note_interruption()
                 self._hub.update(signal=number.name)
                 self._note_open_files(complete=False)  # The rank may have had the same signal.
-                self._rank.terminate()
+                self._observer.terminate()
 
     def _pass_on_warning(self) -> None:
-        """Send the time warning, once. It would kill a program that does not handle it, or does not handle it yet."""
+        """Send the time warning, once it is due and the program handles it."""
         warning = self._job.run.warning
-        is_due = not self._warned and (self._hub.orders.warn or self._hub.status.warned)
-        if is_due and warning is not None and self._observer.handles(warning):
-            self._warned = True
+        is_due = self._hub.orders.warn or self._hub.status.warned
+        if is_due and warning is not None and self._observer.warn(warning):
             self._note_interruption()
-            self._rank.send_signal(warning)
 
     def _note_interruption(self) -> None:
         """Note that a program which handles our signal and exits 0 has not finished, unless it says so itself."""

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 channel: "Channel | None" = None
 """The way to the supervisor. Only the rank's own process has one."""
+is_inner_rank = False
+"""This process has its rank from a launcher inside a wrapper, and is one of several that share a supervisor."""
 step: int | None = None
 """The last step that the program finished."""
 threads_at_step: list[threading.Thread] = []
@@ -48,6 +50,12 @@ def rank_dir() -> RankDir | None:
         return None
     attempt = run.attempt(int(os.environ["RANKWISE_ATTEMPT"]))
     return attempt.rank(supervised_rank())
+
+
+def process_dir() -> RankDir | None:
+    """Return the folder for what each process of a job records of itself. For most, that is `rank_dir()`."""
+    folder = rank_dir()
+    return folder.inner(os.getpid()) if folder and is_inner_rank else folder
 
 
 def remote_files() -> "RemoteFiles | None":

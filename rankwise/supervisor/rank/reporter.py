@@ -86,6 +86,7 @@ class Reporter:
         self._main_thread = _thread.get_ident()
         self._running = _thread.allocate_lock()
         self._progress = Progress()
+        self._is_finishing = False
         self._torch_calls = 0
         self._nccl_status: object = None
         self._gpus: list[dict[str, str]] = []
@@ -100,6 +101,7 @@ class Reporter:
     def finish(self) -> None:
         """End the thread. If it were inside torch when the interpreter shuts down, it would abort the process."""
         if os.getpid() == self._pid:
+            self._is_finishing = True
             self._channel.stop_listening()
             self._running.acquire(timeout=2)
 
@@ -114,7 +116,8 @@ class Reporter:
                     if asked:
                         self._answer()
         except EOFError:
-            if not self._channel.is_ours():  # The program has closed our descriptors, so no crash could be reported.
+            # The program has closed our descriptors, or the supervisor has hung up. No crash could be reported.
+            if not (self._is_finishing and self._channel.is_ours()):
                 crash.disarm()
         finally:
             self._running.release()
