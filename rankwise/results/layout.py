@@ -134,7 +134,7 @@ class AttemptDir:
 
 
 class _Results:
-    """What a run and a sweep both have."""
+    """What a run, a sweep and a pipeline all have."""
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -165,6 +165,7 @@ class RunDir(_Results):
         self.console = self.path / "console.log"
         self.pickled_call = self.path / "call.pkl"
         self.cancel_request = self.path / ".cancel"
+        self.followers = self.path / ".followers"
         self.ticket = self.path / ".ticket"
         self.reserve = self.path / ".reserve"
         self._attempts = self.path / "attempts"
@@ -183,6 +184,8 @@ class RunDir(_Results):
 class SweepDir(_Results):
     """A sweep's directory, which holds a run directory for each trial."""
 
+    noun, run_noun = "sweep", "trial"
+
     def __init__(self, path: Path | str) -> None:
         super().__init__(path)
         self.record = self.path / "sweep.json"
@@ -196,6 +199,23 @@ class SweepDir(_Results):
 
     def pack(self, token: str) -> Path:
         return self.scheduler / f"pack-{token}.json"
+
+
+class PipelineDir(_Results):
+    """A pipeline's directory, which holds a run directory for each step."""
+
+    noun, run_noun = "pipeline", "step"
+
+    def __init__(self, path: Path | str) -> None:
+        super().__init__(path)
+        self.record = self.path / "pipeline.json"
+
+    def step(self, name: str) -> RunDir:
+        return RunDir(self.path / name)
+
+    def outputs(self, step: str) -> Path:
+        """Return the folder in which a step leaves what is staged for those after it."""
+        return self.path / step / "outputs"
 
 
 def _numbers_in(folder: Path) -> list[int]:
