@@ -35,6 +35,6 @@ def test_hydras_outputs_are_not_code(tmp_path):
     for name in (*code, "outputs/1/.hydra/config.yaml", "outputs/1/net.pt", "sweep/multirun.yaml", "sweep/0/net.pt"):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
-    snapshot.write(tmp_path, tmp_path / "app.py", tmp_path / "code.tar", [], 1, Secrets({}))
+    snapshot.write(tmp_path, [tmp_path / "app.py"], tmp_path / "code.tar", [], 1, Secrets({}))
     with tarfile.open(tmp_path / "code.tar") as archive:
         assert {name for name in archive.getnames() if ".hydra" not in name} == {"app.py", "src/net.py"}
