@@ -99,7 +99,7 @@ class ServedLaunch:
             unset=unset,
             variables=share.variables,
             read_at_start=_read_at_start(job, share),
-            preload=job.run.preload,
+            preload=job.preloaded,
             lease_s=lease_s,
         )
 
@@ -133,6 +133,6 @@ class ServedLaunch:
 def _read_at_start(job: Job, share: Share) -> dict[str, str]:
     """Return the rank's variables that its fork server needs too. A preloaded module may read any of them."""
     own = {**job.debug.env, **job.run.env}
-    if job.run.preload:
+    if job.preloaded:
         return {**share.variables, **own}
     return {name: value for name, value in own.items() if _READ_BY_A_NEW_PROCESS.fullmatch(name)}

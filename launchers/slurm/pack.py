@@ -46,10 +46,10 @@ CHECK_S = 0.05
 class SlurmPack(Pack):
     """The nodes of this job."""
 
-    def __init__(self, token: str, signals: Signals) -> None:
+    def __init__(self, token: str, restarts: int, signals: Signals) -> None:
         super().__init__()
         self.has_run_a_trial = False
-        self._token, self._signals = token, signals
+        self._token, self._restarts, self._signals = token, restarts, signals
         self._launch: ServerLaunch | None = None
 
     def start(self, job: Job) -> None:
@@ -81,11 +81,27 @@ class SlurmPack(Pack):
         if was_requeued and _needs_a_new_job(run):
             pool.hold()
         elif not was_requeued and not self._signals.ending:
-            _finish_if_lost(RunStore(run), self._token)
+            self._finish_if_lost(RunStore(run))
         return was_requeued
 
     def close(self) -> None:
         """Do nothing. The servers end with the job."""
+
+    def _finish_if_lost(self, store: RunStore) -> None:
+        """Finish a trial whose controller has exited without doing so. Nobody else can tell, while the job goes on."""
+        record = store.read()
+        if record.finished or record.submission != self._token:
+            return
+        if record.requeues > self._restarts:  # This host was cut off, and the job has started again without it.
+            pool.hold()
+            return
+        started = record.state == "running"
+        if started:
+            ending = Ending("the job's controller process was killed", killed=True)
+        else:
+            last_line = read_last_line(store.run.console)
+            ending = Ending(f"the job's controller exited before it started any rank. {last_line}")
+        reconcile.finish_lost(store, ending, record, started=started)
 
 
 def _srun(cluster: Cluster, nodes: int) -> Command:
@@ -111,19 +127,6 @@ def _needs_a_new_job(run: RunDir) -> bool:
     return record is not None and (record.warned or record.interruption is not None)
 
 
-def _finish_if_lost(store: RunStore, token: str) -> None:
-    """Finish a trial whose controller has exited without doing so. Nobody else can tell, while the job goes on."""
-    record = store.read()
-    if record.finished or record.submission != token:
-        return
-    started = record.state == "running"
-    if started:
-        ending = Ending("the job's controller process was killed", killed=True)
-    else:
-        ending = Ending(f"the job's controller exited before it started any rank. {read_last_line(store.run.console)}")
-    reconcile.finish_lost(store, ending, record, started=started)
-
-
 class BatchStep:
     """Runs the trials of one submission that are not finished."""
 
@@ -131,7 +134,7 @@ class BatchStep:
         self._sweep, self._token, self._signals = sweep, token, signals
         self._stores = [RunStore(sweep.trial(trial)) for trial in packs.trials_of(sweep, token)]
         self._job = SlurmAllocation(self._stores[0].run)
-        self._pack = SlurmPack(token, signals)
+        self._pack = SlurmPack(token, self._job.restarts, signals)
         self._max_requeues = 0
 
     def run(self) -> int:

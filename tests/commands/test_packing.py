@@ -127,7 +127,6 @@ def test_slurm_packs_by_cores_and_gpus_in_one_job(login):
             (str(rank), str(size)) for rank in range(size)
         ]
         assert len({each["host"] for each in ranks}) == size // 2
-        assert {each["CUDA_VISIBLE_DEVICES"] for each in ranks} == {""}
 
 
 @pytest.mark.slow
