@@ -2,6 +2,9 @@
 
 from rankwise.diagnosis.evidence import Evidence
 from rankwise.formatting import name_ranks
+from rankwise.results.files import read_lines, read_record
+from rankwise.results.layout import AttemptDir
+from rankwise.results.records import AttemptRecord, Divergence
 from rankwise.results.verdict import Verdict
 
 
@@ -15,5 +18,16 @@ def add_divergence(verdict: Verdict, evidence: Evidence) -> None:
         verdict.ranks, verdict.hosts = ranks, evidence.hosts_of(ranks)
         verdict.summary = verdict.evidence[0] = found.text
         return
+    found, ranks = _origin(evidence.attempt, found, ranks)
     note = f"The {found.text}, first on {name_ranks(ranks)}. watch.nonfinite=fail would have ended the job."
     verdict.notes.insert(0, note)
+
+
+def _origin(attempt: AttemptDir, found: Divergence, ranks: list[int]) -> tuple[Divergence, list[int]]:
+    """Follow a divergence back through the attempts that had it from their first step, as they resumed with it."""
+    first_step = next(read_lines(attempt.rank(0).steps, step=int), {}).get("step")
+    previous = AttemptDir(attempt.path.parent, attempt.number - 1)
+    record = read_record(previous.record, AttemptRecord)
+    if found.step != first_step or record is None or record.divergence is None or record.divergence.step >= found.step:
+        return found, ranks
+    return _origin(previous, record.divergence, record.diverged_first)

@@ -126,8 +126,11 @@ def _read_row(sweep: SweepDir, trial: Trial) -> Row:
     run = sweep.trial(trial.dir)
     record = read_record(run.record, RunRecord) or RunRecord()
     last: dict[str, float] = {}
-    for values in itertools.chain(read_lines(run.metrics), [record.result]):
+    for values in read_lines(run.metrics):
         last.update(_finite_numbers(values))
+        for name in [name for name, value in values.items() if value is None]:
+            last.pop(name, None)  # A trial that has diverged must not win by the loss that it had before.
+    last.update(_finite_numbers(record.result))
     verdict = read_record(run.verdict, Verdict) if record.finished else None
     return Row(trial, record.state, verdict, last)
 

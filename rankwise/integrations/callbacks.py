@@ -30,6 +30,7 @@ def contained(hook: Callable[P, None]) -> Callable[P, None]:
         try:
             hook(*args, **kwargs)
         except Diverged:
+            print(file=sys.stderr)  # Its message would follow the progress bar on one line.
             raise
         except Exception as error:
             if hook.__qualname__ not in _failed_hooks:

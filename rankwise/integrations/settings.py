@@ -24,7 +24,8 @@ def variables(job: "Job", inherited: Mapping[str, str]) -> dict[str, str]:
         _NONFINITE: job.watch.nonfinite,
         _TRACKERS: ",".join(job.run.trackers),
     }
-    if not job.watch.frameworks:
+    branches = "WANDB_FORK_FROM" in inherited or "WANDB_RESUME_FROM" in inherited
+    if not job.watch.frameworks or branches or inherited.get("WANDB_RESUME") == "never":
         return chosen
     # A job that was submitted by another job's rank inherits the id that we gave to that one.
     if inherited.get("WANDB_RUN_ID") in (None, inherited.get(_RUN_ID)):

@@ -20,18 +20,27 @@ def give_stable_ids(wandb: Any) -> None:
     @functools.wraps(init)
     def init_with_id(*args: Any, **options: Any) -> Any:
         run_id = settings.run_id()
-        if run_id is None or os.environ.get("WANDB_RUN_ID") != run_id:  # The user or a W&B agent has chosen one.
-            return init(*args, **options)
+        id_is_ours = os.environ.get("WANDB_RUN_ID") == run_id  # Otherwise the user or a W&B agent has chosen one.
         if _must_be_new(options):
-            del os.environ["WANDB_RUN_ID"]
-            os.environ.pop("WANDB_RESUME", None)
-        elif not _given(options, "id", "run_id"):
+            _withdraw_variables(wandb, id_is_ours)
+        elif run_id and id_is_ours and not _given(options, "id", "run_id"):
             options["id"] = _derive_id(run_id, len(used_ids))
         run = init(*args, **options)
         used_ids.add(run.id)
         return run
 
     wandb.init = init_with_id
+
+
+def _withdraw_variables(wandb: Any, id_is_ours: bool) -> None:
+    """Take back what we put in the environment, and in W&B's session, which may have read it already."""
+    os.environ.pop("WANDB_RESUME", None)
+    if id_is_ours:
+        os.environ.pop("WANDB_RUN_ID", None)
+    session = wandb.setup().settings
+    session.resume = None
+    if id_is_ours:
+        session.run_id = None
 
 
 def _derive_id(run_id: str, earlier_runs: int) -> str:

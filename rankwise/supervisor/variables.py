@@ -23,7 +23,7 @@ def for_rank(
     asked_for = {**job.debug.env, **job.run.env}
     return {
         **{name: value for name, value in defaults.items() if name not in os.environ},
-        **integration_settings.variables(job, os.environ),
+        **integration_settings.variables(job, {**os.environ, **job.run.env}),
         **(assignment.variables if job.run.rank_variables else {}),
         **{name: value for name, value in asked_for.items() if not job.ignores_variable(name)},
         **staged,

@@ -52,6 +52,27 @@ def test_a_scripts_own_wandb_runs_keep_their_ids_through_a_resume(local, offline
     assert wandb_ids(local.folder) == sorted([job, f"{job}-2", f"{job}-rank1", f"{job}-rank1-2"] * 2)
 
 
+@pytest.mark.slow
+def test_a_script_can_still_fork_a_wandb_run(local, offline):
+    script = local.script("""
+        import wandb
+
+        wandb.init().finish()
+        wandb.init(fork_from="earlier?_step=1").finish()
+    """)
+    run = local.run("run", "cluster.ranks_per_node=1", "--", script, env=offline)
+    assert run.status == 0 and len(set(wandb_ids(local.folder))) == 2
+
+
+@pytest.mark.slow
+def test_the_reference_trainer_writes_to_both(local, offline):
+    overrides = ("cluster.ranks_per_node=1", "data=synthetic", "train.steps=3", "run.trackers=[tensorboard,wandb]")
+    run = local.run("train", *overrides, env=offline)
+    written = EventAccumulator(str(run.dir / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in written] == pytest.approx([row["loss"] for row in run.metrics])
+    assert len(written) == 3 and len(wandb_ids(run.dir)) == 1
+
+
 def test_a_missing_tracker_is_a_warning_and_an_unknown_one_is_refused(local):
     script = local.script("""
         import sys

@@ -128,7 +128,12 @@ def test_a_users_folder_is_no_framework():
 
 @pytest.mark.parametrize(
     ("inherited", "expected"),
-    [({}, "ours"), ({"WANDB_RUN_ID": "theirs"}, None), ({"WANDB_RUN_ID": "outer", "RANKWISE_RUN_ID": "outer"}, "ours")],
+    [
+        ({}, "ours"),
+        ({"WANDB_RUN_ID": "theirs"}, None),
+        ({"WANDB_RESUME": "never"}, None),
+        ({"WANDB_RUN_ID": "outer", "RANKWISE_RUN_ID": "outer"}, "ours"),
+    ],
 )
 def test_a_users_wandb_id_is_kept(inherited, expected):
     job = SimpleNamespace(id="ours", run=Run(), watch=Watch())
@@ -141,7 +146,6 @@ def test_a_users_wandb_id_is_kept(inherited, expected):
         (0, [{}, {}, {"id": "mine"}], ["job", "job-2", "mine"]),
         (3, [{}], ["job-rank3"]),
         (0, [{"settings": {"run_id": "mine"}}], [None]),
-        (0, [{"fork_from": "old?_step=1"}], [None]),
     ],
 )
 def test_each_wandb_run_of_a_job_has_its_own_id(monkeypatch, rank, calls, expected):
