@@ -77,3 +77,9 @@ def load_ahead() -> None:
 
     template("base.html")
     template("run.html")
+
+
+def load_ahead_of_a_failure() -> None:
+    """Do as `load_ahead`, and import the log reader too. A restart would otherwise wait for that."""
+    load_ahead()
+    import rankwise.diagnosis.printed  # noqa: F401

@@ -182,7 +182,8 @@ class Controller:
         self._spares.give_way_to(spec)
         with AttemptRunner(job, self._run, attempt, spec, self._signals, self._next_attempt.take(spec)) as runner:
             runner.start()
-            threading.Thread(target=conclusion.load_ahead, daemon=True).start()
+            load_ahead = conclusion.load_ahead_of_a_failure if self._could_restart else conclusion.load_ahead
+            threading.Thread(target=load_ahead, daemon=True).start()
             with self._allocation.offering(runner.hub.ticket.encode()):
                 runner.wait(
                     self._store.cancel_is_requested,

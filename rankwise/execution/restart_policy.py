@@ -30,6 +30,8 @@ class Outcome:
     """The job has `run.resumable`."""
     packed: bool = False
     """The job is a trial of a packed sweep, so neither its time limit nor its nodes are its own."""
+    hung_at: int | None = None
+    """The step after which it hung, if it did and the program counts steps."""
 
     @property
     def needs_more_time(self) -> bool:
@@ -86,7 +88,7 @@ def decide(history: list[Outcome], max_restarts: int, max_requeues: int, spare_n
     else:
         return Decision(False, f"All of run.max_restarts={max_restarts} is spent." if max_restarts else "")
     blames_the_program = last.verdict.kind not in NOT_THE_PROGRAMS_FAULT and not last.lost_in_staging
-    if blames_the_program and any(_same_error(last.verdict, earlier.verdict) for earlier in failures[:-1]):
+    if blames_the_program and any(_repeats(last, earlier) for earlier in failures[:-1]):
         return Decision(False, "It failed twice in the same way at the same place, so it is not restarted again.")
     away = f", away from {', '.join(avoid)}" if avoid else ""
     why = f"{restart}, after {last.verdict.kind}{away}."
@@ -162,7 +164,13 @@ def _outcome(job: Job, attempt: AttemptDir, verdict: Verdict) -> Outcome:
         lost_in_staging=verdict.kind == "staging" and _lost_a_host(attempt, verdict),
         resumable=job.run.resumable,
         packed=sweep_of(job).pack_nodes is not None,
+        hung_at=_last_step(attempt) if verdict.kind == "hang" else None,
     )
+
+
+def _last_step(attempt: AttemptDir) -> int | None:
+    record = read_record(attempt.record, AttemptRecord)
+    return record.last_step if record else None
 
 
 def _took_the_warning(attempt: AttemptDir) -> bool:
@@ -179,6 +187,11 @@ def _lost_a_host(attempt: AttemptDir, verdict: Verdict) -> bool:
         return True
     silent_hosts = {record.hosts[rank] for rank in record.silent}
     return set(verdict.hosts) <= silent_hosts
+
+
+def _repeats(one: Outcome, other: Outcome) -> bool:
+    """Return whether two attempts met the same bug. A loop's hangs all look alike, so their steps must match too."""
+    return _same_error(one.verdict, other.verdict) and one.hung_at == other.hung_at
 
 
 def _same_error(one: Verdict, other: Verdict) -> bool:

@@ -116,6 +116,8 @@ class AttemptRecord:
     """The ranks whose supervisors stopped answering, without closing their connections."""
     vanished: list[int] = field(default_factory=list)
     """The ranks whose supervisors closed their connections without a word."""
+    last_step: int | None = None
+    """The furthest step that a rank had reported when the attempt ended."""
     staging: bool = False
     """Data is being staged, and no rank has started."""
     stalled: bool = False

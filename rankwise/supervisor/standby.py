@@ -5,6 +5,7 @@ and is used only if that turns out to be right. Otherwise the rank starts afresh
 """
 
 import functools
+import importlib
 import logging
 import os
 import select
@@ -99,6 +100,7 @@ class StandbyRank:
         with signals.blocked():  # Until the rank has a handler for them.
             self._process = process = RankProcess(self._environment, stdin=self._rank == 0)
         self._oom_score = _set_oom_score(process.pid, FIRST_TO_DIE)
+        importlib.import_module("rankwise.code.restore")  # Each node checks the project with it as an attempt starts.
         if not job.preloaded:
             return None
         cwd, path = (self._program.cwd, self._program.path) if self._program else (None, [])

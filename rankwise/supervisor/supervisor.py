@@ -121,7 +121,14 @@ class Supervisor:
         crashes, pythons = CrashListener(self._reporting), Listener()
         if job.executable:  # These are for the program alone, and not for the Python that becomes it.
             variables |= crashes.open(environment) | pythons.open(environment)
-        rank.order(**vars(found), variables=variables, function=job.function, config=job.config, core=job.debug.core)
+        rank.order(
+            **vars(found),
+            variables=variables,
+            function=job.function,
+            config=job.config,
+            core=job.debug.core,
+            preloaded=job.preloaded,
+        )
         self._record.pid = rank.pid
         self._hub.update(phase="running")
         return RankWatcher(

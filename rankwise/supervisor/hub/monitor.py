@@ -327,6 +327,7 @@ class Monitor:
         self.over = True
         members = self.members.values()
         self._record.succeeded = len(members) == self._job.world_size and all(m.status.succeeded for m in members)
+        self._record.last_step = max((m.status.step for m in members if m.status.step is not None), default=None)
         # Those who knew that the job was ending were killed for it, and are no suspects.
         lost = [m for m in members if m.status.phase != "done" and not m.status.stopping and not m.status.signal]
         self._record.vanished = sorted(m.status.rank for m in lost if m.closed)

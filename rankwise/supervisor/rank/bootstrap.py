@@ -11,7 +11,7 @@ from typing import Any
 
 from rankwise.errors import Diagnosed
 from rankwise.supervisor import linux, signals
-from rankwise.supervisor.rank import arming, link, reporter
+from rankwise.supervisor.rank import arming, link, preload, reporter
 from rankwise.supervisor.rank.channel import Channel
 
 
@@ -37,6 +37,7 @@ def main(channel_fd: int, fault_fd: int, supervisor: int) -> None:
     except BaseException as error:
         # Report first: the process may never manage to exit.
         reporter.report_fatal(error)
+        preload.exit_without_freeing_torch()
         if isinstance(error, Diagnosed):  # Its stack is that of our own check.
             print(f"rankwise: {error}", file=sys.stderr)
         else:
@@ -61,8 +62,6 @@ def _wait_for_start(channel: Channel) -> dict[str, Any]:
 
 def _preload(order: dict[str, Any]) -> str | None:
     """Import modules as the program would, and return what went wrong, if anything did."""
-    from rankwise.supervisor.rank import preload
-
     if order["cwd"]:
         os.chdir(order["cwd"])
     sys.argv = order["argv"] or sys.argv
@@ -85,6 +84,8 @@ def _run(order: dict[str, Any], channel: Channel) -> None:
         resource.setrlimit(resource.RLIMIT_CORE, (hard_limit, hard_limit))
     link.config = order["config"]
     arming.watch_program(channel)
+    if any(name.partition(".")[0] == "torch" for name in order["preloaded"]):
+        preload.set_torch_aside()
     command = order["command"]
     if order["is_executable"]:
         from rankwise.supervisor.rank.executable import become

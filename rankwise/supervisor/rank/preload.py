@@ -1,9 +1,13 @@
 """Imports the modules of `run.preload`, in a process that will become a rank later."""
 
+import atexit
+import gc
 import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+
+from rankwise.supervisor.rank.imports import after_import
 
 _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 """With this set, `torch.cuda.is_available()` does not start CUDA. Many libraries call it as they are imported."""
@@ -32,6 +36,20 @@ def import_modules(names: Iterable[str]) -> None:
     finally:
         if not was_set:
             os.environ.pop(_ASK_NVML, None)
+
+
+def set_torch_aside() -> None:
+    """Keep the garbage collector from walking torch's own objects, once that is imported, until the rank exits.
+
+    They are most of the objects in a rank, and freeing them is most of the time that it takes to exit.
+    """
+    after_import("torch", lambda _: gc.freeze())
+    atexit.register(gc.unfreeze)
+
+
+def exit_without_freeing_torch() -> None:
+    """Leave what `set_torch_aside` has set aside as it is at exit. A rank that has failed is holding up a restart."""
+    atexit.unregister(gc.unfreeze)
 
 
 def _import(name: str) -> None:
