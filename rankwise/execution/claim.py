@@ -15,7 +15,7 @@ from rankwise.errors import Refused
 from rankwise.execution import owners
 from rankwise.report import first_page
 from rankwise.results.files import read_record
-from rankwise.results.layout import RESULTS, RunDir, SweepDir
+from rankwise.results.layout import RESULTS, PipelineDir, RunDir, SweepDir
 from rankwise.results.records import Owner
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class ClaimedDirectory:
         if os.path.lexists(run.lock) or os.path.lexists(run.record):
             raise self._taken("another run")
         trials = [sweep.trial(str(number)).path for number in range(self._trials)]
-        for entry in (*run.entries(), *sweep.entries(), *trials):
+        for entry in (*run.entries(), *sweep.entries(), PipelineDir(run.path).record, *trials):
             if entry != run.takeover_lock and os.path.lexists(entry):
                 raise self._taken(f"{entry.name}, which a run would overwrite")
 
@@ -110,7 +110,8 @@ class ClaimedDirectory:
 
     def _abandoned_claim(self) -> _Claim | None:
         run = self._run
-        if os.path.lexists(run.record) or os.path.lexists(SweepDir(run.path).record) or run.attempts():
+        records = (run.record, SweepDir(run.path).record, PipelineDir(run.path).record)
+        if any(map(os.path.lexists, records)) or run.attempts():
             return None
         claim = read_record(run.lock, _Claim)
         return claim if claim and owners.has_exited(claim.owner) else None
@@ -119,7 +120,8 @@ class ClaimedDirectory:
 def _remove_setup(run: RunDir, trials: int) -> None:
     """Remove our own files by name. The lock goes last, as it keeps others out meanwhile."""
     sweep = SweepDir(run.path)
-    for path in (sweep.record, run.record, run.job, run.config, run.code, run.pickled_call, run.cancel_request):
+    records = (sweep.record, PipelineDir(run.path).record, run.record)
+    for path in (*records, run.job, run.config, run.code, run.pickled_call, run.cancel_request):
         path.unlink(missing_ok=True)
     if first_page.is_ours(run.report):
         run.report.unlink()

@@ -4,12 +4,13 @@ A file that cannot be written is logged. The run must get its final state even o
 """
 
 import logging
+import os
 
 from rankwise.errors import Refused
 from rankwise.execution import own_records
-from rankwise.results import metrics
+from rankwise.results import index, metrics
 from rankwise.results.files import write_json
-from rankwise.results.layout import RunDir
+from rankwise.results.layout import PipelineDir, RunDir
 from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ def write_results(run: RunDir, verdict: Verdict) -> None:
     except (Refused, OSError) as error:
         logger.debug("There is no advice, as a record cannot be read: %s", error)
     restore.remove_links(run.unpacked_code)
+    _keep_outputs_folder(run)
     try:
         run.ticket.unlink(missing_ok=True)
         run.attempts()[-1].nonce.unlink(missing_ok=True)
@@ -66,6 +68,25 @@ def write_results(run: RunDir, verdict: Verdict) -> None:
         write_report(run, verdict)
     except Exception as error:  # No fault in the page may keep the run from ending.
         logger.warning("report.html could not be written: %r", error)
+
+
+def update_pipeline(run: RunDir) -> None:
+    """Write the report and verdict of the pipeline that the run is a step of, if it is one."""
+    pipeline = index.pipeline_of(run.path)
+    if pipeline:
+        from rankwise.report.groups import conclude
+
+        conclude(pipeline)
+
+
+def _keep_outputs_folder(run: RunDir) -> None:
+    """Give a step that has removed its outputs folder an empty one, since the steps after it stage that."""
+    try:
+        pipeline = index.pipeline_of(run.path)
+        if pipeline and not os.path.lexists(outputs := PipelineDir(pipeline).outputs(run.path.name)):
+            outputs.mkdir()
+    except OSError as error:
+        logger.warning("a result could not be saved: %s", error)
 
 
 def load_ahead() -> None:

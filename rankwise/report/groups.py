@@ -1,0 +1,83 @@
+"""Sums up a group of runs, which is a sweep or a pipeline. This is the one place that tells the two apart for that."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwise.diagnosis import pipelines, sweeps
+from rankwise.report import pipeline as pipeline_report
+from rankwise.report import sweep as sweep_report
+from rankwise.results import index
+from rankwise.results.files import write_json
+from rankwise.results.layout import PipelineDir, SweepDir
+from rankwise.results.sweep import read_sweep
+from rankwise.results.verdict import Verdict
+
+logger = logging.getLogger(__name__)
+
+_UNFINISHED = ("running", "pending")
+
+
+@dataclass
+class Overview:
+    """How a group's runs stand."""
+
+    counts: Counter[str]
+    """How many are in each state."""
+    verdict: Verdict
+    table: str
+    """The runs, for the console."""
+    write_report: Callable[[], None]
+
+    @property
+    def title(self) -> str | None:
+        """What stands in for the verdict's headline while runs are unfinished."""
+        return _title(self.counts)
+
+
+def overview(path: Path) -> Overview:
+    """Read a group's runs as they are now."""
+    return _of_sweep(SweepDir(path)) if index.is_sweep(path) else _of_pipeline(PipelineDir(path))
+
+
+def conclude(path: Path) -> Overview:
+    """Write a group's report, and its verdict if all its runs have ended. A file that cannot be written is logged."""
+    current = overview(path)
+    while True:
+        try:
+            current.write_report()
+            if current.title:
+                index.group_dir(path).verdict.unlink(missing_ok=True)
+            else:
+                write_json(index.group_dir(path).verdict, current.verdict)
+        except OSError as error:
+            logger.warning("a result could not be saved: %s", error)
+        if not current.title:
+            return current
+        # A run may have ended meanwhile, and its controller's newer files may just have been replaced by these.
+        written, current = current, overview(path)
+        if current.counts == written.counts:
+            return current
+
+
+def _title(counts: Counter[str]) -> str | None:
+    state = index.state_of_group(counts)
+    return state.upper() if state in _UNFINISHED else None
+
+
+def _of_sweep(sweep: SweepDir) -> Overview:
+    standings = sweeps.standings(sweep, read_sweep(sweep))
+    verdict = sweeps.judge_sweep(sweep, standings)
+    counts = Counter(row.state for row in standings.rows)
+    table = sweep_report.as_text(standings)
+    return Overview(counts, verdict, table, lambda: sweep_report.write(sweep, standings, verdict))
+
+
+def _of_pipeline(pipeline: PipelineDir) -> Overview:
+    rows = pipelines.read_rows(pipeline)
+    verdict = pipelines.judge_pipeline(pipeline, rows)
+    counts = Counter(row.state for row in rows)
+    table = pipeline_report.as_text(rows)
+    return Overview(counts, verdict, table, lambda: pipeline_report.write(pipeline, rows, verdict, _title(counts)))
