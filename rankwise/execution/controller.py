@@ -63,6 +63,7 @@ class Controller:
 
     def run_attempts(self, job: Job | None = None) -> None:
         """Run one attempt after another, for as long as the next is to start here. `job` defaults to the stored one."""
+        _patiently(reconcile.cancel_if_blocked, self._store)  # The scheduler's word on a job is not that on its run.
         if not self.take_over():
             logger.info("%s is over or has another job now, so nothing is started.", self._run.path)
             return
@@ -231,6 +232,7 @@ class Controller:
                 if self._signals.ending:
                     self._allocation.withdraw()
                 self._on_verdict(verdict)
+                reconcile.pass_on_end(self._store)
                 return
 
     def _finish_unstarted(self, ending: Ending) -> None:

@@ -1,4 +1,4 @@
-"""Finishes the runs whose controller could not: it was killed, its node died, or it never started."""
+"""Finishes the runs whose controller could not: it was killed, its node died, or it never started or never may."""
 
 import dataclasses
 import logging
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rankwise.errors import Refused
-from rankwise.execution import conclusion, registry, restart_policy
+from rankwise.execution import conclusion, predecessors, registry, restart_policy
 from rankwise.execution.interfaces import Ending, JobStatus, JobTracker, NoAnswer
 from rankwise.execution.store import RunStore
 from rankwise.job import Job
@@ -69,7 +69,11 @@ def poll(stores: Sequence[RunStore]) -> list[Polled]:
 def apply(polled: Polled) -> None:
     """Act on a launcher's answer. A failure is logged and changes no state, so the next poll tries again."""
     store, record, status = polled.store, polled.record, polled.status
-    if status.phase == "unknown" or not store.is_writable():
+    if not store.is_writable():
+        return
+    if record.after and record.is_unstarted and _follow_predecessors(store, record, status):
+        return
+    if status.phase == "unknown":
         return
     launcher = registry.tracker(record.launcher)
     try:
@@ -104,7 +108,40 @@ def finish_lost(store: RunStore, ending: Ending, expected: RunRecord, *, started
         if expected.cancelled and ending.interruption is None:
             ending = dataclasses.replace(ending, interruption=STOPPED_BY_CANCEL) if started else CANCELLED_UNSTARTED
         _record_ending(store.run.attempt(number), ending, expected.world_size)
-        return store.finish(conclusion.judge_last_attempt(store.run), expected)
+        finished = store.finish(conclusion.judge_last_attempt(store.run), expected)
+    if finished:
+        pass_on_end(store)
+    return finished
+
+
+def cancel_if_blocked(store: RunStore) -> bool:
+    """Cancel a run that waits for one which has not succeeded, and take its job out of the queue. Return whether."""
+    record = store.read()
+    is_waiting = record.after and record.is_unstarted and not record.cancelled
+    why = predecessors.obstacle(record.after) if is_waiting else None
+    if why is None or not finish_lost(store, Ending("", Interruption("cancelled", why)), record, started=False):
+        return False
+    try:
+        if record.job_id:
+            registry.tracker(record.launcher).cancel([store.ref(record)])
+    except (NoAnswer, Refused) as error:
+        logger.debug("If the job of %s starts, it will exit at once: %s", store.run.path, error)
+    return True
+
+
+def pass_on_end(store: RunStore) -> None:
+    """Tell the runs that wait for a run, and its pipeline, that it has ended. Their submitter may have left.
+
+    A failure here is logged. Whoever looks at those runs next comes to the same result.
+    """
+    try:
+        if store.read().state in ("failed", "cancelled"):
+            for follower in predecessors.followers(store.run):
+                if follower.is_writable():
+                    cancel_if_blocked(follower)
+        conclusion.update_pipeline(store.run)
+    except (OSError, Refused) as error:
+        logger.debug("The end of %s could not be passed on: %s", store.run.path, error)
 
 
 def settle_requeued(
@@ -129,6 +166,17 @@ def settle_requeued(
     return decision if applied else None
 
 
+def _follow_predecessors(store: RunStore, record: RunRecord, status: JobStatus) -> bool:
+    """Cancel a waiting run if a run in its `after` has not succeeded. Return True if no more is to be done for now."""
+    try:
+        if status.phase == "ended":  # The scheduler may have dropped it for a failure that no record shows yet.
+            reconcile(list(predecessors.unfinished(record.after)))
+        return cancel_if_blocked(store)
+    except (OSError, Refused) as error:
+        logger.debug("The runs that %s waits for could not be read: %s", store.run.path, error)
+        return True
+
+
 def _follow_requeue(launcher: JobTracker, store: RunStore, record: RunRecord, status: JobStatus) -> None:
     decision = settle_requeued(launcher, store, record, status)
     if decision is None:
@@ -137,6 +185,7 @@ def _follow_requeue(launcher: JobTracker, store: RunStore, record: RunRecord, st
         launcher.exclude(store.ref(record), set(decision.avoid))
     else:
         launcher.cancel([store.ref(record)])  # If that fails, its next controller finds the run over, and exits.
+        pass_on_end(store)
 
 
 def _record_ending(attempt: AttemptDir, ending: Ending, world_size: int) -> None:
