@@ -14,7 +14,7 @@ from pathlib import Path
 from rankwise.console.follow import INTERVAL_S, Follower
 from rankwise.console.output import show_text, show_verdict
 from rankwise.errors import Refused
-from rankwise.execution import cancel, standby, submit
+from rankwise.execution import cancel, holding, standby, submit
 from rankwise.execution.handle import RunHandle, watched
 from rankwise.execution.interfaces import JobStatus, Launcher, NoAnswer, Request, Submission
 from rankwise.execution.planning import launcher_of
@@ -51,7 +51,10 @@ def launch(request: Request, add_files: submit.AddFiles) -> int:
 
 def show_request(submission: Submission) -> None:
     """Print what the launcher would be asked for."""
-    text = launcher_of(submission.requests[0].job).describe(submission)
+    job = submission.requests[0].job
+    text = launcher_of(job).describe(submission)
+    if job.run.after and not submission.after:
+        text = f"# It starts when these have succeeded: {', '.join(job.run.after)}\n{text}"
     for request in submission.requests:
         text = request.job.secrets().scrub(text)
     show_text(text)
@@ -70,7 +73,11 @@ def passing_on_signals(launcher: Launcher, stores: Sequence[RunStore]) -> Iterat
     A thread does it, so that a terminal which is not reading cannot hold a signal up.
     """
     if launcher.detaches:
-        yield
+        try:
+            yield
+        except KeyboardInterrupt:
+            holding.cancel_all()
+            raise
         return
     received: queue.SimpleQueue[signal.Signals | None] = queue.SimpleQueue()
 
@@ -91,8 +98,17 @@ def passing_on_signals(launcher: Launcher, stores: Sequence[RunStore]) -> Iterat
         received.put(None)
 
 
+def detach(launcher: Launcher, path: Path, noun: str) -> None:
+    """Say what becomes of a job, sweep or pipeline that Ctrl-C leaves to a scheduler. Cancel what is not there yet."""
+    held = holding.cancel_all()
+    if held:
+        logger.info("Cancelled %s that this command had yet to submit.", counted(held, "run"))
+    if held < len(index.runs_in(path)):
+        logger.info("Detached. The %s goes on.\n  %s", noun, how_to_go_on(launcher, path))
+
+
 def how_to_go_on(launcher: Launcher, path: Path) -> str:
-    """Return the commands for a run or sweep that this process leaves running."""
+    """Return the commands for a run, sweep or pipeline that this process leaves running."""
     where = shlex.quote(shown(path))
     text = f"See how it goes: rankwise status {where}\n  Cancel it: rankwise cancel {where}"
     records = [read_record(run.record, RunRecord) for run in index.runs_in(path)]
@@ -134,7 +150,7 @@ def follow_run(request: Request, first_attempt: int) -> int:
         if launcher.detaches:
             _wait_for_scheduler(launcher, handle)
     except KeyboardInterrupt:
-        logger.info("Detached. The job goes on.\n  %s", how_to_go_on(launcher, run.path))
+        detach(launcher, run.path, "job")
         raise
     assert handle.verdict
     show_verdict(handle.verdict, shown(run.report))

@@ -18,7 +18,7 @@ from rankwise.config.command import Program, examine
 from rankwise.config.sweep import Sweep
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
-from rankwise.execution import registry
+from rankwise.execution import predecessors, registry
 from rankwise.execution.interfaces import Launcher, Request
 from rankwise.job import Debug, Job, Run, Watch
 from rankwise.results.layout import RESULTS
@@ -48,6 +48,8 @@ class Invocation:
     """The program is in a snapshot, so it need not be found here."""
     source: Path | None = None
     """For a function that was submitted from Python: a file or folder of its project."""
+    pipeline: Path | None = None
+    """For a step that is being planned: its pipeline's directory, in which nothing exists yet."""
 
     _program: Program | None = dataclasses.field(default=None, init=False, repr=False)
 
@@ -148,6 +150,8 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
     cluster = schema.load(Cluster, config.get("cluster"), "cluster")
     launcher = registry.get(cluster.launcher)
     run = schema.load(Run, config.get("run"), "run")
+    if run.after:
+        run.after = config["run"]["after"] = predecessors.find(run.after, invocation.pipeline)
     staging = staging_plan(config, cwd)
     sweep = schema.load(Sweep, config.get("sweep"), "sweep")
     if os.environ.get("RANKWISE_SIGNATURES"):
@@ -178,7 +182,7 @@ def make_job(invocation: Invocation, config: dict[str, Any]) -> Job:
             _prepare_to_pack(launcher, cluster, sweep.pack_nodes)
         world_size = _launched_size(launcher, workflow, cluster)
         if launcher.runs_here:
-            require_sources(staging)
+            require_sources(_already_made(staging, run, invocation.pipeline))
     if workflow.validate:
         pkgutil.resolve_name(workflow.validate)(config, world_size)
     job = Job(
@@ -210,6 +214,14 @@ def _warn_of_ignored_variable(name: str) -> None:
     if not name.startswith("RANKWISE_"):
         advice = " It applies to a job of one rank, or with run.rank_variables=false."
     logger.warning("run.env.%s is ignored, as rankwise sets that variable for each rank.%s", name, advice)
+
+
+def _already_made(staging: Plan, run: Run, pipeline: Path | None) -> Plan:
+    """Return the datasets that must exist now. Earlier steps fill their pipeline, and other runs may write anywhere."""
+    if pipeline is None:
+        return Plan() if run.after else staging
+    datasets = staging.datasets.items()
+    return Plan({name: dataset for name, dataset in datasets if not Path(dataset.source).is_relative_to(pipeline)})
 
 
 def _has_slots(cluster: Cluster) -> bool:

@@ -15,7 +15,7 @@ from rankwise.config.compose import Composer
 from rankwise.config.interpolation import resolve
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
-from rankwise.execution import follow, reconcile, registry, submit
+from rankwise.execution import follow, predecessors, reconcile, registry, submit
 from rankwise.execution.claim import path_for
 from rankwise.execution.interfaces import Request, Submission
 from rankwise.execution.planning import Invocation, launcher_of, make_job, read_overrides
@@ -58,6 +58,7 @@ def resume(run: RunDir, words: list[str], config_dirs: list[Path], arguments: li
     if job.run.dir:
         raise Refused("A run is resumed in its own directory. For a new run.dir, use rankwise rerun.")
     job.id = old.id
+    predecessors.refuse_cycle(run, job.run.after)
     request, launcher = Request(job, run), launcher_of(job)
     submission = Submission([request], submit.new_token(), foreground=True)
     if job.run.dry:
