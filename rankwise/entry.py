@@ -11,7 +11,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rankwise.config import arguments as command_line
@@ -35,14 +35,23 @@ Launch = Callable[[], int]
 """Launches what has been planned, and returns the exit status."""
 
 
-def main(workflow: Workflow) -> NoReturn:
-    """Run `workflow` with this process's arguments, and exit with its status."""
+def main(workflow: Workflow, step_workflows: Mapping[str, Workflow] | None = None) -> NoReturn:
+    """Run `workflow` with this process's arguments, and exit with its status.
+
+    Args:
+        workflow: What the command line is for.
+        step_workflows: If it is for a pipeline, the workflows that a step may name.
+    """
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the launch.
     log_to_stderr()
     task = registry.attached_task()
     try:
         with refusing_bad_paths():
-            launch = _plan(workflow, command_line.parse(workflow, sys.argv[1:]), task)
+            arguments = command_line.parse(workflow, sys.argv[1:])
+            if step_workflows and not arguments.help:
+                launch = _plan_pipeline(workflow, arguments, task, step_workflows)
+            else:
+                launch = _plan(workflow, arguments, task)
         status = launch() if launch else SUCCEEDED
     except Refused as error:
         from rankwise.secrets import scrub
@@ -120,6 +129,36 @@ def _launch_sweep(invocation: Invocation, planned: PlannedSweep) -> int:
 
     with sweep_callbacks(first.config):
         return running.launch(invocation, planned)
+
+
+def _plan_pipeline(
+    workflow: Workflow,
+    arguments: command_line.Arguments,
+    task: AttachedTask | None,
+    step_workflows: Mapping[str, Workflow],
+) -> Launch | None:
+    """Check every step, and return the call that launches them, or None if there is nothing to launch."""
+    from rankwise.config.compose import Composer
+    from rankwise.execution.claim import path_chooser
+    from rankwise.execution.planning import Invocation
+    from rankwise.pipeline import planning, running
+    from rankwise.pipeline.config import compose_pipeline
+
+    if task and task.size > 1:
+        raise Refused("A pipeline launches its own steps. Start it once, without mpirun, srun or torchrun.")
+    if arguments.multirun:
+        raise Refused("A pipeline cannot be swept with -m. Start it once for each setting.")
+    name = os.path.basename(arguments.config_name).removesuffix(".yaml")
+    results_path = path_chooser(name)
+    composer = Composer(arguments.config_dirs, arguments.config_name, name)
+    config = compose_pipeline(composer, arguments.overrides, results_path)
+    if arguments.show_config:
+        _show_config(config)
+        return None
+    own_config_dirs = [str(path) for path in arguments.config_dirs[:-1]]
+    invocation = Invocation(dataclasses.replace(workflow, name=name), own_config_dirs, os.getcwd())
+    planned = planning.plan(invocation, config, arguments.config_dirs, results_path, step_workflows)
+    return functools.partial(running.launch, planned)
 
 
 def _show_config(config: dict[str, Any]) -> None:

@@ -1,0 +1,89 @@
+"""Follows a group of runs, which is a sweep or a pipeline, on a command line."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from pathlib import Path
+
+from rankwise.console.follow import INTERVAL_S
+from rankwise.console.output import show_text, show_verdict
+from rankwise.diagnosis.render import culprits
+from rankwise.execution import follow, registry
+from rankwise.execution.handle import RunHandle, watched
+from rankwise.execution.interfaces import Launcher, Request
+from rankwise.execution.store import RunStore
+from rankwise.formatting import shown
+from rankwise.results import index
+from rankwise.results.layout import RunDir
+from rankwise.results.verdict import Verdict
+
+logger = logging.getLogger(__name__)
+
+
+def submit_and_follow(
+    path: Path, labels: dict[Path, str], requests: Sequence[Request], submit: Callable[[], None], *, wait: bool
+) -> bool:
+    """Submit runs of a group, and follow all its live runs. Return False if they were left to a scheduler instead.
+
+    Args:
+        path: The group's directory.
+        labels: How messages name each of its runs, by their directories.
+        requests: The runs that `submit` submits.
+        submit: Called once, while signals are passed on.
+        wait: False to return after the submission, if the runs can go on without this process.
+    """
+    launcher = _deciding_launcher(requests, RunDir(next(iter(labels))))
+    submitted = {request.run.path: RunStore(request.run) for request in requests}
+    with follow.passing_on_signals(launcher, list(submitted.values())):
+        if submitted:
+            submit()
+        if launcher.detaches and not wait:
+            logger.info("%s", follow.how_to_go_on(launcher, path))
+            return False
+        live = [run for run in labels if run in submitted or not RunStore(RunDir(run)).read().finished]
+        group = index.group_dir(path)
+        try:
+            _follow(launcher, {watched(RunDir(run)): labels[run] for run in live}, group.run_noun)
+        except KeyboardInterrupt:
+            follow.detach(launcher, path, group.noun)
+            raise
+    return True
+
+
+def show_conclusion(path: Path) -> Verdict:
+    """Write a group's verdict and report, and print its table and its verdict."""
+    from rankwise.report.groups import conclude
+
+    overview = conclude(path)
+    show_text(f"\n{overview.table}")
+    show_verdict(overview.verdict, shown(index.group_dir(path).report))
+    return overview.verdict
+
+
+def _deciding_launcher(requests: Sequence[Request], any_run: RunDir) -> Launcher:
+    """Return the launcher that decides what Ctrl-C does. If any run ends with this process, the whole group does."""
+    names = {request.job.config["cluster"]["launcher"] for request in requests} or {RunStore(any_run).read().launcher}
+    return min(map(registry.get, sorted(names)), key=lambda launcher: launcher.detaches)
+
+
+def _follow(launcher: Launcher, live: dict[RunHandle, str], noun: str) -> None:
+    """Say how each run ends, and how many the scheduler has in each state."""
+    news = follow.SchedulerNews(launcher)
+    while live:
+        futures.wait(live, INTERVAL_S, futures.FIRST_COMPLETED)
+        for handle in [handle for handle in live if handle.done()]:
+            _announce_end(live.pop(handle), handle)
+        statuses = [handle.job_status for handle in live if handle.job_status]
+        counts = Counter(status.state for status in statuses if status.state)
+        states = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+        news.tell(statuses, f"{noun.capitalize()}s: {states}" if states else "")
+
+
+def _announce_end(label: str, handle: RunHandle) -> None:
+    verdict = handle.verdict
+    assert verdict
+    if handle.state == "failed":
+        logger.info("%s ended with %s%s.", label, verdict.kind, culprits(verdict))
+    else:
+        logger.info("%s %s.", label, "succeeded" if handle.state == "succeeded" else "was cancelled")

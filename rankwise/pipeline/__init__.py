@@ -1,0 +1,1 @@
+"""Pipelines: runs that depend on each other, from one config, in one directory."""
