@@ -3,6 +3,7 @@
 import os
 import pickle
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
@@ -42,19 +43,16 @@ class RunCancelled(RunFailed, CancelledError):
     """A run was cancelled. Code written for futures catches this as `CancelledError`."""
 
 
-class RunHandle(Future[Any]):
-    """A run, as a `concurrent.futures.Future`. It is done when the run first has a final state.
+class Handle(Future[Any], ABC):
+    """A future whose outcome is a verdict.
 
     Attributes:
-        dir: The run directory.
+        dir: The directory of the run, or of the sweep or pipeline.
     """
 
-    def __init__(self, run: RunDir) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__()
-        self.dir = run.path
-        self.store = RunStore(run)
-        self.job_status: JobStatus | None = None
-        """What its launcher last said of it."""
+        self.dir = path
         self._final_verdict: Verdict | None = None
         self._completing = threading.Lock()
 
@@ -63,24 +61,74 @@ class RunHandle(Future[Any]):
         return f"<rankwise run {shown(self.dir)}: {outcome}>"
 
     @property
+    @abstractmethod
+    def state(self) -> State:
+        """`pending`, `running`, `succeeded`, `failed` or `cancelled`."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """What ended it, or None while it has not ended. A success has the kind `none`."""
+        self.refresh()
+        return self._final_verdict
+
+    @abstractmethod
+    def metrics(self) -> list[dict[str, Any]]:
+        """Return the rows of metrics.jsonl so far."""
+
+    def running(self) -> bool:
+        """Return whether an attempt is under way."""
+        return self.state == "running"
+
+    @abstractmethod
+    def refresh(self) -> object:
+        """Read the records, and complete the future if they say that it is over."""
+
+    def complete(self, verdict: Verdict) -> None:
+        """Give the future its outcome, unless it has one. This wakes waiters and runs callbacks."""
+        with self._completing:
+            if self._final_verdict:
+                return
+            self._final_verdict = verdict
+        state = final_state(verdict)
+        if state == "succeeded":
+            self.set_result(None)  # The value is unpickled only when it is asked for.
+        elif state == "failed":
+            self.set_exception(RunFailed(verdict, self.dir))
+        else:
+            super().cancel()
+            self.set_running_or_notify_cancel()
+
+    def _wait_for_success(self, timeout: float | None) -> None:
+        """Wait for the outcome, and raise `RunFailed` unless it is a success."""
+        try:
+            super().result(timeout)
+        except CancelledError:
+            assert self._final_verdict
+            raise RunCancelled(self._final_verdict, self.dir) from None
+
+
+class RunHandle(Handle):
+    """A run, as a `concurrent.futures.Future`. It is done when the run first has a final state.
+
+    Attributes:
+        dir: The run directory.
+    """
+
+    def __init__(self, run: RunDir) -> None:
+        super().__init__(run.path)
+        self.store = RunStore(run)
+        self.job_status: JobStatus | None = None
+        """What its launcher last said of it."""
+
+    @property
     def state(self) -> State:
         """`pending`, `running`, `succeeded`, `failed` or `cancelled`."""
         self.refresh()
         return final_state(self._final_verdict) if self._final_verdict else self.store.read().state
 
-    @property
-    def verdict(self) -> Verdict | None:
-        """What ended the run, or None while it has not ended. A success has the kind `none`."""
-        self.refresh()
-        return self._final_verdict
-
     def metrics(self) -> list[dict[str, Any]]:
         """Return the rows of metrics.jsonl so far, one for each step."""
         return list(read_lines(self.store.run.metrics))
-
-    def running(self) -> bool:
-        """Return whether the run has an attempt under way."""
-        return self.state == "running"
 
     def cancel(self) -> bool:
         """End the run, even if it has started, and wait up to 30 s for that. Return whether it ended cancelled.
@@ -100,11 +148,7 @@ class RunHandle(Future[Any]):
             TimeoutError: It has not ended within `timeout` seconds. It goes on.
             pickle.PickleError: It succeeded, but its value could not be pickled there or unpickled here.
         """
-        try:
-            super().result(timeout)
-        except CancelledError:
-            assert self._final_verdict
-            raise RunCancelled(self._final_verdict, self.dir) from None
+        self._wait_for_success(timeout)
         record = self.store.read()
         if not os.path.exists(self.store.run.pickled_call):
             return record.result
@@ -123,21 +167,6 @@ class RunHandle(Future[Any]):
         if record.finished:
             self.complete(read_record(self.store.run.verdict, Verdict) or _judge(self.store.run))
         return record.state
-
-    def complete(self, verdict: Verdict) -> None:
-        """Give the future its outcome, unless it has one. This wakes waiters and runs callbacks."""
-        with self._completing:
-            if self._final_verdict:
-                return
-            self._final_verdict = verdict
-        state = final_state(verdict)
-        if state == "succeeded":
-            self.set_result(None)  # The value is unpickled only when it is asked for.
-        elif state == "failed":
-            self.set_exception(RunFailed(verdict, self.dir))
-        else:
-            super().cancel()
-            self.set_running_or_notify_cancel()
 
 
 def cancel_all(runs: Sequence[RunHandle]) -> int:
@@ -171,17 +200,22 @@ def watched(run: RunDir) -> RunHandle:
     return handle
 
 
-def load(run: str | int | os.PathLike[str]) -> RunHandle:
-    """Return the handle on a run that any process has started.
+def load(run: str | int | os.PathLike[str]) -> Handle:
+    """Return the handle on a run, a sweep or a pipeline that any process has started.
 
     Args:
-        run: Its directory, its name under results/, its Slurm job id, or "latest".
+        run: Its directory, its name, its Slurm job id, or "latest".
 
     Raises:
-        Refused: There is no such run, or it is a sweep.
+        Refused: There is no such run.
     """
-    found = index.find_run(str(run) if isinstance(run, int) else os.fspath(run))
-    (handle,) = reconciled([found])
-    handle.refresh()
-    watcher.add(handle)
-    return handle
+    path = index.find(str(run) if isinstance(run, int) else os.fspath(run))
+    handles = reconciled(index.runs_in(path))
+    for handle in handles:
+        handle.refresh()
+        watcher.add(handle)
+    if not index.is_group(path):
+        return handles[0]
+    from rankwise.execution.group_handle import GroupHandle
+
+    return GroupHandle(path, handles)

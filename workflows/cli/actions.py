@@ -13,7 +13,7 @@ from rankwise.formatting import counted, shown
 from rankwise.job import Job
 from rankwise.results import index
 from rankwise.results.files import read_json
-from rankwise.results.layout import RunDir, SweepDir
+from rankwise.results.layout import PipelineDir, RunDir, SweepDir
 
 logger = logging.getLogger("rankwise.cli")
 
@@ -22,7 +22,7 @@ MOST_FILES_SHOWN = 8
 
 
 def cancel(name: str) -> None:
-    """End a run or a sweep, and wait for it to say so."""
+    """End a run, a sweep or a pipeline, and wait for it to say so."""
     path = index.find(name)
     runs = [handle.RunHandle(run) for run in index.runs_in(path)]
     if not handle.cancel_all(runs):
@@ -37,11 +37,17 @@ def cancel(name: str) -> None:
 
 
 def resume(name: str, overrides: list[str], config_dirs: list[Path], arguments: list[str] | None = None) -> int:
-    """Continue a run or a sweep, and return the exit status. `arguments` are the words after `--`."""
+    """Continue a run, a sweep or a pipeline, and return the exit status. `arguments` are the words after `--`."""
     from rankwise.execution.resume import resume as resume_run
     from rankwise.sweep import running
 
     path = index.find(name)
+    if index.is_pipeline(path):
+        from rankwise.pipeline.running import resume as resume_pipeline
+
+        if arguments is not None:
+            raise Refused("A pipeline has no one command to take arguments. Use steps.STEP.args.NAME=VALUE.")
+        return resume_pipeline(PipelineDir(path), overrides, config_dirs)
     if not index.is_sweep(path):
         return resume_run(RunDir(path), overrides, config_dirs, arguments)
     overrides = [*overrides, *(arguments or [])]
@@ -65,6 +71,8 @@ def rerun(
         job, overrides = stored_jobs.with_arguments(Job.load(old, with_secrets=False), overrides, arguments)
         if from_bundle and not any(word.lstrip("+").startswith("cluster=") for word in overrides):
             overrides = ["cluster=local", "stage.cache_dir=null", *overrides]
+        if from_bundle:  # The runs that it waited for are not in the bundle.
+            overrides = ["++run.after=[]", *overrides]
         config = stored_jobs.changed_config(job, overrides, config_dirs)
         if stand_in:
             _use_stand_in(job, config, old)
@@ -106,8 +114,7 @@ def _report_missing_paths(job: Job, config: dict[str, Any], old: RunDir) -> None
 
 def bundle(name: str, output: Path | None, *, with_data: bool) -> None:
     """Pack a run, print the archive's path, and say what was left out."""
-    run = index.find_run(name)
-    handle.reconciled([run])
+    run = _run_to_bundle(name)
     if not run.record.exists():
         raise Refused(f"{run.record} is missing, so the bundle could not be opened.")
     archive = output or _unused_archive_name(run)
@@ -117,6 +124,17 @@ def bundle(name: str, output: Path | None, *, with_data: bool) -> None:
         title = f"Left out {counted(len(left_out), 'file')}, {why}:"
         logger.info("%s", _listing(title, _by_folder(left_out), MOST_FILES_SHOWN))
     print(archive)
+
+
+def _run_to_bundle(name: str) -> RunDir:
+    """Return the run that `name` stands for, or of a sweep or a pipeline, the first that failed."""
+    path = index.find(name)
+    runs = handle.reconciled(index.runs_in(path))
+    failed = next((run for run in runs if run.state == "failed"), None) if index.is_group(path) else None
+    if failed is None:
+        return index.find_run(str(path))
+    logger.info("This is %s, the first %s that failed.", shown(failed.dir), index.group_dir(path).run_noun)
+    return RunDir(failed.dir)
 
 
 def _by_folder(files: list[str]) -> list[str]:

@@ -9,7 +9,8 @@ from typer.core import TyperCommand
 from workflows.cli import cache
 
 app = typer.Typer(
-    help="Look into, stop and repeat runs. Start them with `python -m workflows.train`, `.run`, `.stage` or `.check`.",
+    help="Look into, stop and repeat runs. "
+    "Start them with `python -m workflows.train`, `.run`, `.pipeline`, `.stage` or `.check`.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -18,11 +19,12 @@ app = typer.Typer(
 
 
 def _complete(incomplete: str) -> list[str]:
-    folders = (path.parent for name in ("run.json", "sweep.json") for path in Path().glob(f"results/*/{name}"))
+    records = ("run.json", "sweep.json", "pipeline.json")
+    folders = (path.parent for name in records for path in Path().glob(f"results/*/{name}"))
     return [name for name in ("latest", *sorted(map(str, folders))) if name.startswith(incomplete)]
 
 
-_RUN_HELP = "A run's or sweep's directory, its name under results/, a Slurm job id, or `latest`."
+_RUN_HELP = "The directory of a run, sweep or pipeline, its name, a Slurm job id, or `latest`."
 Run = Annotated[str, typer.Argument(metavar="RUN", help=_RUN_HELP, autocompletion=_complete)]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 ConfigDirs = Annotated[list[Path] | None, typer.Option("--config-dir", help="Look for config groups here first.")]
@@ -61,7 +63,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run ends.")] = False,
     attempt: Annotated[int | None, typer.Option(help="By default, the last.")] = None,
 ) -> None:
-    """Print output: the culprit's after a failure, and otherwise rank 0's."""
+    """Print output: the culprit's after a failure, and otherwise rank 0's. Of a pipeline, each step's in turn."""
     from workflows.cli import logs
 
     logs.show(run, rank or [], merged=merged, follow=follow, number=attempt)
@@ -91,7 +93,7 @@ def stacks(run: Run = "latest", as_json: AsJson = False) -> None:
 
 @app.command()
 def cancel(run: Run) -> None:
-    """End a run or a sweep for good."""
+    """End a run, a sweep or a pipeline for good."""
     from workflows.cli import actions
 
     actions.cancel(run)
@@ -99,7 +101,7 @@ def cancel(run: Run) -> None:
 
 @app.command(cls=_TakesArguments, epilog=_ARGUMENTS_HELP)
 def resume(context: typer.Context, run: Run, overrides: Overrides = None, config_dir: ConfigDirs = None) -> None:
-    """Continue a failed or cancelled run in its own directory, or run what a sweep is missing."""
+    """Continue a failed or cancelled run in its own directory, or run what a sweep or pipeline is missing."""
     from workflows.cli import actions
 
     raise typer.Exit(actions.resume(run, overrides or [], config_dir or [], context.obj))

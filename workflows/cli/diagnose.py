@@ -7,7 +7,6 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwise.diagnosis import sweeps
 from rankwise.diagnosis.accounting import add_time
 from rankwise.diagnosis.advice import next_step
 from rankwise.diagnosis.evidence import Evidence
@@ -23,9 +22,8 @@ from rankwise.execution.store import RunStore
 from rankwise.formatting import shown
 from rankwise.results import index
 from rankwise.results.files import read_record
-from rankwise.results.layout import RunDir, SweepDir
+from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord
-from rankwise.results.sweep import read_sweep
 from rankwise.results.verdict import Verdict
 
 
@@ -38,7 +36,7 @@ class _Diagnosis:
 
 
 def show(sources: list[str], as_json: bool) -> None:
-    """Print the verdict on a run, a sweep, a bundle or logs. Without `sources`: standard input, or the latest run."""
+    """Print the verdict on a run, a group, a bundle or logs. Without `sources`: standard input, or the latest run."""
     found = _diagnose(sources or ["-" if _is_piped() else "latest"])
     if as_json:
         print(json.dumps(dataclasses.asdict(found.verdict), indent=1))
@@ -86,7 +84,7 @@ def _diagnose(sources: list[str]) -> _Diagnosis:
     if len(sources) == 1 and _names_a_run(sources[0]):
         path = index.find(sources[0])
         reconciled(index.runs_in(path))
-        return _of_sweep(SweepDir(path)) if index.is_sweep(path) else _of_run(RunDir(path))
+        return _of_group(path) if index.is_group(path) else _of_run(RunDir(path))
     for source in sources:
         if index.is_run(Path(source)):
             raise Refused(f"{source} is a run. Diagnose it by itself; several logs are taken to be of one job.")
@@ -96,14 +94,17 @@ def _diagnose(sources: list[str]) -> _Diagnosis:
 
 
 def _names_a_run(source: str) -> bool:
-    """Return whether `source` is a run or a sweep, or a word such as `latest` that cannot be meant as a log."""
+    """Return whether `source` is a run or a group, or a word such as `latest` that cannot be meant as a log."""
     path = Path(source)
     may_be_a_log = source == "-" or os.path.exists(path) or bool(path.suffix)
     return index.results_at(path) is not None or not may_be_a_log
 
 
-def _of_sweep(sweep: SweepDir) -> _Diagnosis:
-    return _Diagnosis(sweeps.judge_sweep(sweep, sweeps.standings(sweep, read_sweep(sweep))), report=sweep.report)
+def _of_group(path: Path) -> _Diagnosis:
+    from rankwise.report import groups
+
+    overview = groups.overview(path)
+    return _Diagnosis(overview.verdict, overview.title, index.group_dir(path).report)
 
 
 def _of_run(run: RunDir) -> _Diagnosis:

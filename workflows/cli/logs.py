@@ -5,13 +5,14 @@ import logging
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from rankwise.errors import Refused, nearest
 from rankwise.execution.handle import RunHandle, reconciled
 from rankwise.execution.store import RecordUnreadable
 from rankwise.results import index
 from rankwise.results.files import Tail, read_lines, read_record
-from rankwise.results.layout import AttemptDir, RankDir
+from rankwise.results.layout import AttemptDir, RankDir, RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.results.verdict import Verdict
 
@@ -59,7 +60,30 @@ class _Stream:
 
 def show(name: str, ranks: list[int], *, merged: bool, follow: bool, number: int | None) -> None:
     """Print the output of some `ranks`, or of all if `merged`, in the attempt `number` or else the last."""
-    run_dir = index.find_run(name)
+    path = index.find(name)
+    if index.is_pipeline(path):
+        _show_steps(path, ranks, merged=merged, follow=follow, number=number)
+    else:
+        _show_run(index.find_run(str(path)), ranks, merged=merged, follow=follow, number=number)
+
+
+def _show_steps(pipeline: Path, ranks: list[int], *, merged: bool, follow: bool, number: int | None) -> None:
+    """Print the output of one step after another. A step without those ranks, or that attempt, is left out."""
+    steps = reconciled(index.runs_in(pipeline))
+    refusals = []
+    for step in steps:
+        sys.stdout.buffer.write(f"==> {step.dir.name} ({step.state}) <==\n".encode())
+        sys.stdout.buffer.flush()
+        try:
+            _show_run(step.store.run, ranks, merged=merged, follow=follow, number=number)
+        except Refused as error:
+            logger.info("%s", error)
+            refusals.append(error)
+    if len(refusals) == len(steps):
+        raise Refused(f"No step of {pipeline} has that output.")
+
+
+def _show_run(run_dir: RunDir, ranks: list[int], *, merged: bool, follow: bool, number: int | None) -> None:
     run = RunHandle(run_dir)
     record = run.store.read()
     numbers = [attempt.number for attempt in run_dir.attempts()]

@@ -9,29 +9,25 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import schema
-from rankwise.diagnosis import accounting, render, sweeps
+from rankwise.diagnosis import accounting, render
 from rankwise.errors import Refused
 from rankwise.execution import registry
 from rankwise.execution.handle import RunHandle, reconciled
 from rankwise.formatting import duration, name_hosts, shown
 from rankwise.results import index, metrics
 from rankwise.results.files import read_record
-from rankwise.results.layout import RunDir, SweepDir
+from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord
-from rankwise.results.sweep import read_sweep
 from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger("rankwise.cli")
 
 Facts = dict[str, Any]
-"""What --json prints of a run or a sweep."""
-
-_SWEEP_STATES = ("running", "pending", "failed", "cancelled", "succeeded")
-"""A sweep has the first of these that any of its trials has."""
+"""What --json prints of a run, a sweep or a pipeline."""
 
 
 def show(name: str | None, as_json: bool) -> None:
-    """Print one run or sweep, those in a folder, or without a `name` those that were started from here."""
+    """Print one run or group, those in a folder, or without a `name` those that were started from here."""
     folder = Path(name) if name else None
     if folder is None or (folder.is_dir() and not index.results_at(folder)):
         _show_all(folder, as_json)
@@ -40,17 +36,16 @@ def show(name: str | None, as_json: bool) -> None:
     facts = _describe(path, reconciled(index.runs_in(path)))
     if as_json:
         print(json.dumps(facts, indent=1))
-    elif index.is_sweep(path):
-        from rankwise.report import sweep as sweep_report
+    elif index.is_group(path):
+        from rankwise.report import groups
 
-        table = sweeps.standings(SweepDir(path), read_sweep(SweepDir(path)))
-        print(f"{shown(path)}: {_remark(facts)}\n\n{sweep_report.as_text(table)}")
+        print(f"{shown(path)}: {facts['state']}; {_remark(facts)}\n\n{groups.overview(path).table}")
     else:
         _show_run(RunDir(path), facts)
 
 
 def _describe(path: Path, runs: list[RunHandle]) -> Facts:
-    return _describe_sweep(SweepDir(path), runs) if index.is_sweep(path) else _describe_run(runs[0])
+    return _describe_group(path, runs) if index.is_group(path) else _describe_run(runs[0])
 
 
 def _describe_run(run: RunHandle) -> Facts:
@@ -67,23 +62,26 @@ def _describe_run(run: RunHandle) -> Facts:
     }
 
 
-def _describe_sweep(sweep: SweepDir, trials: list[RunHandle]) -> Facts:
-    record = read_sweep(sweep)
-    counts = Counter(trial.store.read().state for trial in trials)
+def _describe_group(path: Path, runs: list[RunHandle]) -> Facts:
+    record = index.read_group(path)
+    states = {run.dir.name: run.store.read().state for run in runs}
+    counts = Counter(states.values())
     return {
-        "dir": str(sweep.path),
+        "dir": str(path),
         "name": record.name,
         "launcher": record.launcher,
         "created": record.created,
-        "state": next(state for state in _SWEEP_STATES if state in counts),
-        "trials": dict(counts),
+        "state": index.state_of_group(counts),
+        **({"trials": dict(counts)} if index.is_sweep(path) else {"steps": states}),
     }
 
 
 def _remark(facts: Facts) -> str:
     """Return the few words that follow the state."""
     if "trials" in facts:
-        return "trials: " + ", ".join(f"{count} {state}" for state, count in facts["trials"].items())
+        return f"trials: {_tally(facts['trials'])}"
+    if "steps" in facts:
+        return f"steps: {_tally(Counter(facts['steps'].values()))}"
     if scheduler := facts["scheduler"]:
         title = registry.tracker(facts["launcher"]).title
         return f"{title}: {scheduler['state']} {scheduler['reason'] or scheduler['nodes']}"
@@ -91,6 +89,10 @@ def _remark(facts: Facts) -> str:
         verdict = schema.load(Verdict, facts["verdict"])
         return f"{verdict.kind}{render.culprits(verdict)}"
     return ""
+
+
+def _tally(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in counts.items())
 
 
 def _describe_all(folder: Path | None) -> list[Facts]:
@@ -116,11 +118,11 @@ def _show_all(folder: Path | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps(described, indent=1))
         return
-    rows = [["run", "state", "where", "started", ""]]
+    rows = [["run", "name", "state", "where", "started", ""]]
     for facts in described:
         where = f"{facts['launcher']} {facts.get('job_id') or ''}"
         started = f"{duration(time.time() - facts['created'])} ago"
-        rows.append([shown(Path(facts["dir"])), facts["state"], where, started, _remark(facts)])
+        rows.append([shown(Path(facts["dir"])), facts["name"], facts["state"], where, started, _remark(facts)])
     print(render.columns(rows) if described else "No run was started from here.")
 
 
@@ -131,6 +133,8 @@ def _show_run(run: RunDir, facts: Facts) -> None:
     numbers = {name: value for name, value in metrics.last_row(run).items() if isinstance(value, int | float)}
     rows = [
         ["run", shown(run.path)],
+        ["name", facts["name"]],
+        ["after", ", ".join(shown(Path(path)) for path in facts["after"])],
         ["state", f"{facts['state']}  {_remark(facts)}"],
         ["where", f"{facts['launcher']} {facts['job_id'] or ''}"],
         ["ranks", f"{facts['world_size']} on {name_hosts(hosts)}" if hosts else str(facts["world_size"])],
