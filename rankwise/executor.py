@@ -205,7 +205,7 @@ class Executor(futures.Executor):
         planned.create(invocation, add_call)
         running.submit_trials(planned.submission)
         handles = self._watch(planned.submission)
-        _when_all_done(handles, lambda: running.conclude(planned.dir, planned.record))
+        _when_all_done(handles, lambda: _conclude(planned.dir.path))
         return handles
 
     def _watch(self, submission: Submission) -> list[RunHandle]:
@@ -229,6 +229,12 @@ def _parse(overrides: Sequence[str]) -> arguments.Arguments:
 
 def _seconds_until(deadline: float | None) -> float | None:
     return None if deadline is None else deadline - time.monotonic()
+
+
+def _conclude(sweep: Path) -> None:
+    from rankwise.report.groups import conclude  # The report is slow to import, and only a sweep needs it.
+
+    conclude(sweep)
 
 
 def _when_all_done(handles: list[RunHandle], action: Callable[[], object]) -> None:

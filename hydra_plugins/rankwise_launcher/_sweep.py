@@ -22,6 +22,7 @@ from rankwise.config.compose import Composer
 from rankwise.entry import INTERRUPTED, REFUSED, SUCCEEDED
 from rankwise.errors import Refused, refusing_bad_paths
 from rankwise.execution import calls, registry
+from rankwise.execution.groups import show_conclusion
 from rankwise.execution.handle import RunHandle
 from rankwise.execution.interfaces import Request
 from rankwise.execution.planning import Invocation, launcher_of
@@ -29,6 +30,7 @@ from rankwise.execution.store import RunStore
 from rankwise.formatting import shown
 from rankwise.job import Job
 from rankwise.log import log_to_stderr
+from rankwise.report.groups import conclude
 from rankwise.results import hydra_sweeps
 from rankwise.results.sweep import Trial
 from rankwise.secrets import scrub
@@ -67,7 +69,7 @@ class HydraSweep(Callback):
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         """Print the sweep's table and verdict, unless the last batch has."""
         if self._planned and self._has_unshown_results:
-            running.show_conclusion(self._planned.dir, self._planned.record)
+            show_conclusion(self._planned.dir.path)
 
     def _run(self, trials: list[HydraTrial]) -> list[JobReturn]:
         invocation = self._invocation(trials[0])
@@ -145,12 +147,12 @@ class HydraSweep(Callback):
         failed = [run for run, record in records.items() if record.state != "succeeded"]
         self._has_unshown_results = not failed
         if not failed:
-            running.conclude(planned.dir, planned.record)
+            conclude(planned.dir.path)
             return
         for run in failed:  # The sweep's verdict has one message for each group, and Hydra shows only the first.
             if verdict := RunHandle(run).verdict:
                 logger.info("Trial %s: %s", run.path.name, verdict.summary)
-        running.show_conclusion(planned.dir, planned.record)
+        show_conclusion(planned.dir.path)
         # To a sweeper, a cancelled trial is a failure, after which it may start more.
         if max(records.values(), key=lambda record: record.ended or 0).state == "cancelled":
             logger.info("The sweep ends here, as the last of its trials was cancelled.")
