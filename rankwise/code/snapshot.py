@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from rankwise.errors import Refused
-from rankwise.results.layout import RunDir, SweepDir
+from rankwise.results.layout import PipelineDir, RunDir, SweepDir
 from rankwise.secrets import Secrets
 
 logger = logging.getLogger(__name__)
@@ -136,7 +136,8 @@ def _is_generated(path: Path) -> bool:
 
 def _is_results(folder: Path) -> bool:
     run = RunDir(folder)
-    return os.path.exists(SweepDir(folder).record) or (os.path.exists(run.lock) and os.path.exists(run.record))
+    has_record = os.path.exists(run.record) or os.path.exists(PipelineDir(folder).record)
+    return os.path.exists(SweepDir(folder).record) or (os.path.exists(run.lock) and has_record)
 
 
 def _is_hydras_output(folder: Path) -> bool:
