@@ -1,84 +1,46 @@
 """Every path in a run directory. docs/run-directory.md describes the files."""
 
 from pathlib import Path
+from typing import Any
 
 RESULTS = "results"
 """The folder, in the working directory, for runs that have no run.dir."""
 
 
+class _Entry:
+    """A file or folder in a directory. Its path is made when it is read, as a sweep holds thousands of directories."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, directory: Any, owner: type) -> Path:
+        path: Path = directory.path
+        return path / self.name
+
+
 class RankDir:
     """One rank's evidence. Any file put here reaches the run directory, whether or not storage is shared."""
 
+    output = _Entry("output.log")
+    output_times = _Entry("output.times.jsonl")
+    exit = _Entry("exit.json")
+    errors = _Entry("errors.jsonl")
+    fault = _Entry("fault.txt")
+    crash = _Entry("crash.json")
+    stacks = _Entry("stacks.json")
+    earlier_stacks = _Entry("stacks.earlier.json")
+    memory = _Entry("memory.jsonl")
+    metrics = _Entry("metrics.jsonl")
+    steps = _Entry("steps.jsonl")
+    timing = _Entry("timing.json")
+    data_shapes = _Entry("data.json")
+    result = _Entry("result.json")
+    pickled_result = _Entry("result.pkl")
+    inner_processes = _Entry("inner")
+    process = _Entry("process.json")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-
-    @property
-    def output(self) -> Path:
-        return self.path / "output.log"
-
-    @property
-    def output_times(self) -> Path:
-        return self.path / "output.times.jsonl"
-
-    @property
-    def exit(self) -> Path:
-        return self.path / "exit.json"
-
-    @property
-    def errors(self) -> Path:
-        return self.path / "errors.jsonl"
-
-    @property
-    def fault(self) -> Path:
-        return self.path / "fault.txt"
-
-    @property
-    def crash(self) -> Path:
-        return self.path / "crash.json"
-
-    @property
-    def stacks(self) -> Path:
-        return self.path / "stacks.json"
-
-    @property
-    def earlier_stacks(self) -> Path:
-        return self.path / "stacks.earlier.json"
-
-    @property
-    def memory(self) -> Path:
-        return self.path / "memory.jsonl"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def steps(self) -> Path:
-        return self.path / "steps.jsonl"
-
-    @property
-    def timing(self) -> Path:
-        return self.path / "timing.json"
-
-    @property
-    def data_shapes(self) -> Path:
-        return self.path / "data.json"
-
-    @property
-    def result(self) -> Path:
-        return self.path / "result.json"
-
-    @property
-    def pickled_result(self) -> Path:
-        return self.path / "result.pkl"
-
-    @property
-    def inner_processes(self) -> Path:
-        return self.path / "inner"
-
-    @property
-    def process(self) -> Path:
-        return self.path / "process.json"
 
     def inner(self, pid: int) -> "RankDir":
         """Return the evidence of a Python process that the rank, a wrapper, has started."""
@@ -92,35 +54,37 @@ class RankDir:
 class NodeDir:
     """One node's records of an attempt."""
 
+    facts = _Entry("node.json")
+    staging = _Entry("staging.json")
+    delivery_log = _Entry("delivery.log")
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.facts = path / "node.json"
-        self.staging = path / "staging.json"
-        self.delivery_log = path / "delivery.log"
 
 
 class AttemptDir:
     """One attempt of a run."""
 
+    record = _Entry("attempt.json")
+    usage = _Entry("usage.json")
+    events = _Entry("events.jsonl")
+    verdict = _Entry("verdict.json")
+    progress = _Entry(".staging-progress.json")
+    failed_marker = _Entry(".failed")
+    given_up_marker = _Entry(".given-up")
+    nonce = _Entry(".nonce")
+    launcher_log = _Entry("launcher.log")
+    standby_log = _Entry(".standby.log")
+    spares_log = _Entry("spares.log")
+    collected = _Entry("collected.jsonl")
+    records_before = _Entry(".records-before.json")
+    incoming = _Entry(".incoming")
+    ranks = _Entry("ranks")
+    nodes = _Entry("nodes")
+
     def __init__(self, parent: Path, number: int) -> None:
         self.number = number
         self.path = parent / str(number)
-        self.record = self.path / "attempt.json"
-        self.usage = self.path / "usage.json"
-        self.events = self.path / "events.jsonl"
-        self.verdict = self.path / "verdict.json"
-        self.progress = self.path / ".staging-progress.json"
-        self.failed_marker = self.path / ".failed"
-        self.given_up_marker = self.path / ".given-up"
-        self.nonce = self.path / ".nonce"
-        self.launcher_log = self.path / "launcher.log"
-        self.standby_log = self.path / ".standby.log"
-        self.spares_log = self.path / "spares.log"
-        self.collected = self.path / "collected.jsonl"
-        self.records_before = self.path / ".records-before.json"
-        self.incoming = self.path / ".incoming"
-        self.ranks = self.path / "ranks"
-        self.nodes = self.path / "nodes"
 
     def rank(self, rank: int) -> RankDir:
         return RankDir(self.ranks / str(rank))
@@ -136,39 +100,39 @@ class AttemptDir:
 class _Results:
     """What a run, a sweep and a pipeline all have."""
 
+    verdict = _Entry("verdict.json")
+    report = _Entry("report.html")
+    scheduler = _Entry("slurm")
+    lock = _Entry(".lock")
+    takeover_lock = _Entry(".submitting")
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self.verdict = self.path / "verdict.json"
-        self.report = self.path / "report.html"
-        self.scheduler = self.path / "slurm"
-        self.lock = self.path / ".lock"
-        self.takeover_lock = self.path / ".submitting"
 
     def entries(self) -> list[Path]:
         """Return every name that rankwise may write at the top level, but for a sweep's trials."""
-        return [path for path in vars(self).values() if path != self.path]
+        members = [member for kind in reversed(type(self).__mro__) for member in vars(kind).values()]
+        return [self.path / member.name for member in members if isinstance(member, _Entry)]
 
 
 class RunDir(_Results):
     """A run directory."""
 
-    def __init__(self, path: Path | str) -> None:
-        super().__init__(path)
-        self.record = self.path / "run.json"
-        self.job = self.path / "job.json"
-        self.config = self.path / "config.yaml"
-        self.metrics = self.path / "metrics.jsonl"
-        self.checkpoints = self.path / "checkpoints"
-        self.collected = self.path / "collected"
-        self.code = self.path / "code.tar"
-        self.unpacked_code = self.path / "code"
-        self.console = self.path / "console.log"
-        self.pickled_call = self.path / "call.pkl"
-        self.cancel_request = self.path / ".cancel"
-        self.followers = self.path / ".followers"
-        self.ticket = self.path / ".ticket"
-        self.reserve = self.path / ".reserve"
-        self._attempts = self.path / "attempts"
+    record = _Entry("run.json")
+    job = _Entry("job.json")
+    config = _Entry("config.yaml")
+    metrics = _Entry("metrics.jsonl")
+    checkpoints = _Entry("checkpoints")
+    collected = _Entry("collected")
+    code = _Entry("code.tar")
+    unpacked_code = _Entry("code")
+    console = _Entry("console.log")
+    pickled_call = _Entry("call.pkl")
+    cancel_request = _Entry(".cancel")
+    followers = _Entry(".followers")
+    ticket = _Entry(".ticket")
+    reserve = _Entry(".reserve")
+    _attempts = _Entry("attempts")
 
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self._attempts, number)
@@ -186,10 +150,8 @@ class SweepDir(_Results):
 
     noun, run_noun = "sweep", "trial"
 
-    def __init__(self, path: Path | str) -> None:
-        super().__init__(path)
-        self.record = self.path / "sweep.json"
-        self.table = self.path / "results.csv"
+    record = _Entry("sweep.json")
+    table = _Entry("results.csv")
 
     def trial(self, name: str) -> RunDir:
         return RunDir(self.path / name)
@@ -206,9 +168,7 @@ class PipelineDir(_Results):
 
     noun, run_noun = "pipeline", "step"
 
-    def __init__(self, path: Path | str) -> None:
-        super().__init__(path)
-        self.record = self.path / "pipeline.json"
+    record = _Entry("pipeline.json")
 
     def step(self, name: str) -> RunDir:
         return RunDir(self.path / name)
