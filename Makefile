@@ -30,7 +30,7 @@ benchmarks: install  ## All of them, or some: make benchmarks ARGS="launch stagi
 
 # pip compiles no editable install, and under PYTHONDONTWRITEBYTECODE every rank would do it afresh.
 install: $(VENV)/.installed
-	@$(BIN)/python -m compileall -q rankwise launchers workflows
+	@$(BIN)/python -m compileall -q rankwise launchers workflows hydra_plugins
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rankwise needs Python 3.11 or later: make PYTHON=python3.11")'

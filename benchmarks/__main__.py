@@ -10,6 +10,7 @@ from rankwise.errors import nearest
 
 LOCAL = (
     "launch",
+    "hydra_plugin",
     "release",
     "watching",
     "native",

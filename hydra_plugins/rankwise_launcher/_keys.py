@@ -10,8 +10,8 @@ from rankwise.errors import Refused
 logger = logging.getLogger("rankwise.hydra")
 
 HOW_KEYS_ARE_NAMED = (
-    "hydra.launcher's keys set the cluster.* keys (tasks_per_node is ranks_per_node, timeout_min is time_min). "
-    "Give any other as +hydra.launcher.rankwise.KEY=VALUE."
+    "In a Hydra app, cluster=NAME is hydra/launcher=rankwise_NAME. hydra.launcher.nodes, .tasks_per_node, .hosts and "
+    "the like set the cluster.* keys, and any key can be given as +hydra.launcher.rankwise.KEY=VALUE."
 )
 
 _ON_EVERY_CLUSTER = {
@@ -69,6 +69,8 @@ def _for_slurm(keys: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     _count_gpus_by_node(keys)
     keys["signal_delay_s"] = max(1, keys["signal_delay_s"])
     keys["mem_gb"] = keys["mem_gb"] or None
+    if keys["setup"]:  # Hydra's submitit launcher resolves these several times, so its configs have further escapes.
+        keys["setup"] = [re.sub(r"\\+\$\{", "${", line) for line in keys["setup"]]
     settings = _renamed(keys, _ON_EVERY_CLUSTER | _ON_SLURM)
     settings |= {f"cluster.sbatch.{name}": value for name, value in options.items()}
     if keys["max_num_timeout"]:

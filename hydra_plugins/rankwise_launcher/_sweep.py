@@ -74,6 +74,8 @@ class HydraSweep(Callback):
     def _run(self, trials: list[HydraTrial]) -> list[JobReturn]:
         invocation = self._invocation(trials[0])
         planned_trials = self._plan(invocation, trials)
+        if self._planned is None:
+            _keys.warn_of_unbound_gpus(trials[0].launcher_keys)
         settings = planned_trials[0][1].run
         if settings.dry:
             running.launch(invocation, PlannedSweep.of(self._hydra_dir / hydra_sweeps.FOLDER, planned_trials))
@@ -132,7 +134,6 @@ class HydraSweep(Callback):
 
         if self._planned:
             return self._planned.extend(planned_trials, add_call)
-        _keys.warn_of_unbound_gpus(trials[0].launcher_keys)
         with hydra_sweeps.new_folder(self._hydra_dir) as path:
             if "mode" in self._config.hydra.sweep:  # As under submitit.
                 self._hydra_dir.chmod(int(str(self._config.hydra.sweep.mode), 8))

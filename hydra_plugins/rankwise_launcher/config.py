@@ -1,65 +1,35 @@
-"""The keys of `hydra.launcher`. They are those of Hydra's submitit launcher, so that its configs work here."""
+"""Adds our launchers to the group `hydra/launcher`."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import functools
+import importlib
 
-from hydra.core.config_store import ConfigStore
-
-
-@dataclass
-class LocalConf:
-    """`hydra/launcher=rankwise_local`, and the keys that the others share with it."""
-
-    _target_: str = "hydra_plugins.rankwise_launcher.launcher.LocalLauncher"
-    name: str = "${hydra.job.name}"
-    nodes: int | None = 1
-    tasks_per_node: int | None = None
-    """By default one, or one for each of `gpus_per_node`."""
-    cpus_per_task: int | None = None
-    gpus_per_node: int | None = None
-    mem_gb: float | None = None
-    timeout_min: int = 60
-    submitit_folder: str | None = None
-    """Has no effect, like `stderr_to_stdout`: each rank's output is one file in the trial's run directory."""
-    stderr_to_stdout: bool = False
-    rankwise: dict[str, Any] = field(default_factory=dict)
-    """Any of rankwise's own keys. They overrule the others."""
+from hydra.core.config_store import ConfigNode, ConfigStore
+from omegaconf import DictConfig, OmegaConf
 
 
-@dataclass
-class SlurmConf(LocalConf):
-    """`hydra/launcher=rankwise_slurm`"""
+class LauncherNode(ConfigNode):
+    """An entry of the ConfigStore that is built when it is chosen. `store` would cost every app's start 10 ms."""
 
-    _target_: str = "hydra_plugins.rankwise_launcher.launcher.SlurmLauncher"
-    partition: str | None = None
-    account: str | None = None
-    qos: str | None = None
-    comment: str | None = None
-    constraint: str | None = None
-    exclude: str | None = None
-    gres: str | None = None
-    cpus_per_gpu: int | None = None
-    gpus_per_task: int | None = None
-    mem_per_gpu: str | None = None
-    mem_per_cpu: str | None = None
-    signal_delay_s: int = 120
-    max_num_timeout: int = 0
-    additional_parameters: dict[str, Any] = field(default_factory=dict)
-    array_parallelism: int = 256
-    setup: list[str] | None = None
-    srun_args: list[str] | None = None
+    def __init__(self, name: str, schema: str) -> None:
+        """`schema` is the name of a dataclass in `_schemas`."""
+        self.name = f"{name}.yaml"
+        self.group = "hydra/launcher"
+        self.package = None
+        self.provider = "rankwise"
+        self._schema = schema
+
+    @functools.cached_property
+    def node(self) -> DictConfig:  # type: ignore[override]
+        schemas = importlib.import_module("hydra_plugins.rankwise_launcher._schemas")
+        node: DictConfig = OmegaConf.structured(getattr(schemas, self._schema))
+        return node
 
 
-@dataclass
-class MpiConf(LocalConf):
-    """`hydra/launcher=rankwise_mpi`"""
-
-    _target_: str = "hydra_plugins.rankwise_launcher.launcher.MpiLauncher"
-    nodes: int | None = None
-    """How many hosts a trial has. By default all."""
-    hosts: Any = None
-    """A list, or a text such as n[1-4]."""
+def _register() -> None:
+    group = ConfigStore.instance().repo.setdefault("hydra", {}).setdefault("launcher", {})
+    for name, schema in (("rankwise_local", "LocalConf"), ("rankwise_slurm", "SlurmConf"), ("rankwise_mpi", "MpiConf")):
+        entry = LauncherNode(name, schema)
+        group[entry.name] = entry
 
 
-for _name, _node in (("rankwise_local", LocalConf), ("rankwise_slurm", SlurmConf), ("rankwise_mpi", MpiConf)):
-    ConfigStore.instance().store(group="hydra/launcher", name=_name, node=_node, provider="rankwise")
+_register()

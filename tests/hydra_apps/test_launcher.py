@@ -175,3 +175,22 @@ def test_outputs_come_back_under_mpirun_with_nothing_shared(login, testbed):
     output = Run(testbed.disk("login") / "sweep/0")
     assert "rank1-1.json" in output.json("rank0-2.json")[4], "the second attempt finds what another host wrote"
     assert output.json("rank1-2.json")[0] == 0.2
+
+
+def test_a_submitit_config_gives_the_batch_script_that_it_asks_for(local):
+    launcher = r"""
+        defaults: [rankwise_slurm]
+        nodes: 2
+        tasks_per_node: 4
+        gres: gpu:${hydra.launcher.tasks_per_node}
+        timeout_min: 90
+        mem_gb: 2
+        array_parallelism: 1
+        additional_parameters: {mail-type: END}
+        setup: ['cd \${HOME}']
+    """
+    local.script(launcher, "hydra/launcher/site.yaml")
+    run = sweep(local, "hydra/launcher=site", f"{OURS}.run.dry=true", "lr=1,2")
+    options = ("nodes=2", "ntasks-per-node=4", "gres=gpu:4", "time=90", "mem=2048M", "array=0-1%1", "mail-type=END")
+    assert {"cd ${HOME}", *(f"#SBATCH --{option}" for option in options)} <= set(run.output.splitlines())
+    assert run.status == 0 and not run.dir.exists()

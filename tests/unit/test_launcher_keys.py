@@ -6,7 +6,7 @@ import pytest
 from hydra_plugins.hydra_submitit_launcher.config import LocalQueueConf, SlurmQueueConf
 
 from hydra_plugins.rankwise_launcher._keys import translate
-from hydra_plugins.rankwise_launcher.config import LocalConf, SlurmConf
+from hydra_plugins.rankwise_launcher._schemas import LocalConf, SlurmConf
 from rankwise.errors import Refused
 
 
@@ -27,6 +27,7 @@ def test_every_key_of_submitit_is_taken(theirs, ours):
         ({"gpus_per_task": 2, "tasks_per_node": 4}, {"cluster.gpus_per_node": 8, "cluster.ranks_per_node": 4}),
         ({"gpus_per_task": 2}, {"cluster.gpus_per_node": 2, "cluster.ranks_per_node": 1}),
         ({"gpus_per_node": 4}, {"cluster.gpus_per_node": 4, "cluster.ranks_per_node": None}),
+        ({"setup": [r"cd \\\${A} ${B}"]}, {"cluster.setup": ["cd ${A} ${B}"]}),
         ({"max_num_timeout": 5}, {"run.resumable": True, "run.max_requeues": 5}),
         ({}, {"run.resumable": None, "run.max_requeues": 0}),
         ({"rankwise": {"run": {"resumable": True}}}, {"run.resumable": True, "run.max_requeues": None}),
