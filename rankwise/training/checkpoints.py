@@ -1,15 +1,12 @@
 """Saves a training state, and loads it into a model that may now be sharded in another way."""
 
-import contextlib
-import copyreg
 import functools
 import io
 import logging
 import math
 import random
-import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +14,6 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 from torch.optim import Optimizer
@@ -26,18 +22,13 @@ from rankwise.errors import Diagnosed
 from rankwise.supervisor.rank import link
 from rankwise.training import devices, progress, randomness, ranks, stop, tensors, timing
 from rankwise.training.checkpoint_copy import StateCopy
+from rankwise.training.checkpoint_errors import DCP_WARNINGS, distributed_checkpointing, errors_by_cause
 from rankwise.training.checkpoint_files import durable_file
 from rankwise.training.checkpoint_store import CheckpointStore, Folder, UnusableCheckpoint
 from rankwise.training.checkpoint_thread import CheckpointThread
 from rankwise.training.names import named_parameters
 
 logger = logging.getLogger(__name__)
-
-_DCP_WARNINGS = "torch.distributed is (disabled|unavailable)|Please use DTensor instead"
-
-# DCP (torch.distributed.checkpoint) pickles a rank's error for the others. From Python 3.13 a frame holds its code,
-# which cannot be pickled, and torch 2.10 and earlier then raise that complaint in place of the error.
-copyreg.pickle(traceback.FrameSummary, lambda frame: (type(frame), (frame.filename, frame.lineno, frame.name)))
 
 
 class Stateful(Protocol):
@@ -115,7 +106,7 @@ class Checkpoints:
             OSError: If this rank could not write.
         """
         store = self._store()
-        with timing.phase("other"), _distributed_checkpointing():
+        with timing.phase("other"), distributed_checkpointing():
             self._refuse_nonfinite(step)
             folder = store.begin(int(step))
             if self._thread is None or stop.was_agreed():
@@ -151,7 +142,7 @@ class Checkpoints:
             except UnusableCheckpoint as reason:
                 ranks.say(f"The checkpoint of step {folder.step} {reason}. Falling back to the one before.")
                 continue
-            with _distributed_checkpointing():
+            with distributed_checkpointing():
                 self._load_sharded_state(store.path_of(folder))
             self._load_own_state(store.path_of(folder), commit.world_size)
             store.release(folder)
@@ -175,7 +166,7 @@ class Checkpoints:
         store = self._store()
         path = store.path / name
         path = path.with_name(f"{path.stem}{_suffix_of_own_names()}{path.suffix}")
-        with _distributed_checkpointing():
+        with distributed_checkpointing():
             # Flat FSDP frees what it has "offloaded" from a CPU, where that made no copy.
             options = dsd.StateDictOptions(full_state_dict=True, cpu_offload=devices.gpu_of(self._model) is not None)
             weights = dsd.get_model_state_dict(self._model, options=options)
@@ -223,7 +214,7 @@ class Checkpoints:
         written = self._copy.save(self._sharded_state(), path, thread.group, write_own_state)
 
         def finish() -> None:
-            with _errors_by_cause():
+            with errors_by_cause():
                 written.result()
             store.finish(folder, _own_files(path), self._keep)
 
@@ -310,7 +301,7 @@ def _thread_if_possible() -> CheckpointThread | None:
         thread = CheckpointThread()
     except RuntimeError as error:
         logger.warning("rankwise: Checkpoints are saved in the foreground, as gloo cannot connect the ranks: %s", error)
-    warnings.filterwarnings("ignore", _DCP_WARNINGS)  # For good: a filter cannot be set for one thread.
+    warnings.filterwarnings("ignore", DCP_WARNINGS)  # For good: a filter cannot be set for one thread.
     return thread if all(ranks.gather(thread is not None)) else None
 
 
@@ -334,28 +325,3 @@ def _own_files(folder: Path) -> list[Path]:
 def _write_bytes(path: Path, content: io.BytesIO) -> None:
     with durable_file(path) as file:
         file.write(content.getbuffer())
-
-
-@contextlib.contextmanager
-def _distributed_checkpointing() -> Iterator[None]:
-    """Run DCP on this rank's GPU, without its warnings, and with errors that name their cause."""
-    with _errors_by_cause(), devices.own_gpu_as_current(), warnings.catch_warnings():
-        # Its warnings are about torch's own use of its own deprecated calls, on every rank at every save.
-        warnings.filterwarnings("ignore", module=r"torch\.distributed\.")
-        warnings.filterwarnings("ignore", _DCP_WARNINGS)
-        yield
-
-
-@contextlib.contextmanager
-def _errors_by_cause() -> Iterator[None]:
-    """Raise this rank's own error in DCP, or else an echo that names the rank which had one.
-
-    DCP raises one BaseException on all ranks for any rank's error, which hides both the cause and the culprit.
-    """
-    try:
-        yield
-    except CheckpointException as error:
-        rank_in_dcp = ranks.position() if ranks.has_process_group() else 0
-        if rank_in_dcp in error.failures:
-            raise error.failures[rank_in_dcp][0] from None
-        raise Diagnosed("echo", f"The checkpoint failed on rank {min(error.failures)}") from None
