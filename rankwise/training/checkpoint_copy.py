@@ -1,17 +1,19 @@
 """Copies a state to host memory, and has DCP (torch.distributed.checkpoint) write that copy in another thread.
 
 DCP's own stagers copy a whole replica on every rank, though only one rank writes it. And most of their time goes into
-touching new memory. So the copy here is made from DCP's plan of what this rank writes, into buffers that are kept.
+touching new memory. So the copy here is made from DCP's plan of what this rank writes, into memory that is kept.
 """
 
 import io
+import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.distributed.checkpoint import state_dict_saver
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
@@ -20,6 +22,10 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from rankwise.training import ranks
+
+Data = Tensor | io.BytesIO
+
+_ALIGNMENT_BYTES = 64
 
 
 class StateCopy(DefaultSavePlanner):
@@ -30,7 +36,8 @@ class StateCopy(DefaultSavePlanner):
     def __init__(self) -> None:
         super().__init__(dedup_save_to_lowest_rank=True)
         self._own_plan = SavePlan([])
-        self._copies: dict[MetadataIndex, Tensor | io.BytesIO] = {}
+        self._copies: dict[MetadataIndex, Data] = {}
+        self._memory = np.empty(0, np.uint8)
 
     def save(
         self, state: dict[str, Any], folder: Path, group: ProcessGroup | None, write_first: Callable[[], None]
@@ -58,24 +65,33 @@ class StateCopy(DefaultSavePlanner):
         planner.set_up_planner(state_dict, is_coordinator=ranks.position() == 0)
         self._own_plan = planner.create_local_plan()
         items = _without_replicas_of_rank_0(self._own_plan.items)
-        self._copies = {item.index: self._copy(item.index, planner.resolve_data(item)) for item in items}
+        self._copies = self._copy({item.index: planner.resolve_data(item) for item in items})
         return {}
 
     def create_local_plan(self) -> SavePlan:
         return self._own_plan
 
-    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
+    def resolve_data(self, write_item: WriteItem) -> Data:
         return self._copies[write_item.index]
 
-    def _copy(self, index: MetadataIndex, data: Tensor | io.BytesIO) -> Tensor | io.BytesIO:
-        if not isinstance(data, Tensor):  # Any other value has just been serialized.
-            return data
-        buffer = self._copies.get(index)
-        fits = isinstance(buffer, Tensor) and buffer.shape == data.shape and buffer.dtype == data.dtype
-        if not fits or data.layout != torch.strided:
-            return data.detach().to("cpu", copy=True)
-        with torch.inference_mode():  # The buffer may have been made in that mode, and then allows no other.
-            return cast(Tensor, buffer).copy_(data)
+    def _copy(self, values: dict[MetadataIndex, Data]) -> dict[MetadataIndex, Data]:
+        """Return a copy of each value. Plain tensors lie one after the other in one block of memory."""
+        sizes = {index: _room_for(value) for index, value in values.items()}
+        if self._memory.nbytes < sum(sizes.values()):
+            # NumPy asks for huge pages, which torch does not. They take a fifth of the time to touch first.
+            self._memory = np.empty(sum(sizes.values()), np.uint8)
+        copies: dict[MetadataIndex, Data] = {}
+        offset = 0
+        for index, value in values.items():
+            if not isinstance(value, Tensor):  # Any other value has just been serialized.
+                copies[index] = value
+            elif sizes[index]:
+                place = torch.frombuffer(self._memory, dtype=value.dtype, count=value.numel(), offset=offset)
+                copies[index] = place.view(value.shape).copy_(value.detach())
+            else:
+                copies[index] = value.detach().to("cpu", copy=True)
+            offset += sizes[index]
+        return copies
 
 
 class _Writer(FileSystemWriter):
@@ -88,6 +104,15 @@ class _Writer(FileSystemWriter):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         self._write_first()
         return super().prepare_local_plan(plan)
+
+
+def _room_for(value: Data) -> int:
+    """Return the bytes that a plain tensor takes in the block, and 0 for any other value."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, nn.Parameter):
+        return 0
+    if value.layout != torch.strided or value.is_quantized:
+        return 0
+    return math.ceil(value.nbytes / _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
 
 
 def _without_replicas_of_rank_0(items: list[WriteItem]) -> list[WriteItem]:

@@ -26,7 +26,7 @@ class _NumpyState:
         self._memory = b""
 
     def state(self) -> Any:
-        generator = np.random.get_bit_generator()
+        generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
         if type(generator) is not np.random.MT19937:
             return np.random.get_state(legacy=False)
         memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)

@@ -75,7 +75,7 @@ def hold_back_without_shared_storage():
     [
         ("ddp", True),
         ("fsdp", False),
-        ("fsdp_flat", True),
+        pytest.param("fsdp_flat", True, marks=pytest.mark.slow),
         pytest.param("ddp", False, marks=pytest.mark.slow),
         pytest.param("fsdp", True, marks=pytest.mark.slow),
         pytest.param("fsdp_flat", False, marks=pytest.mark.slow),
@@ -187,12 +187,14 @@ def test_the_copy_follows_a_state_that_changes_its_shape(tmp_path, monkeypatch):
     monkeypatch.setattr("rankwise.training.progress.resumed_at", 0)
     model = torch.nn.Module()
     checkpoints = training.Checkpoints(model, directory=tmp_path, background=True)
-    for step, value in enumerate([torch.ones(3), torch.full([1], 2.0), torch.tensor([2**40 + 1])], start=1):
+    model.register_buffer("first", torch.tensor([True, False, True]))
+    values = [torch.ones(3), torch.tensor(2**40 + 1), torch.rand(9, 50).bfloat16().t(), torch.ones(0, 2)]
+    for step, value in enumerate(values, start=1):
         model.register_buffer("queue", value.clone())
         checkpoints.save(step)
         model.queue.zero_()
         assert checkpoints.resume() == step
-        assert torch.equal(model.queue, value)
+        assert torch.equal(model.queue, value) and model.first.tolist() == [True, False, True]
 
 
 @pytest.mark.parametrize("disk_is_full", [pytest.param(False, marks=pytest.mark.slow), True])
