@@ -17,6 +17,7 @@ from rankwise.supervisor.processes import usable_cores
 
 from . import pool, shares
 from .mpi import command as mpirun
+from .mpi import programs
 from .node_client import RANK_VARIABLE, ServedLaunch
 from .node_servers import ServerLaunch, server_command
 from .process import ChildAllocation, ProcessLauncher, after_setup, warn_of_slurm_keys
@@ -63,8 +64,8 @@ class LocalLauncher(ProcessLauncher):
         if cluster.interface:
             network.own_addresses(cluster.interface)
         if cluster.mpi:
-            who = "The program imports mpi4py (cluster.mpi=false says that it does not need it), so it"
-            mpirun.require(cluster, who)
+            who = "The program uses MPI (cluster.mpi=false says that it does not need it), so it"
+            programs.require(cluster, who)
         elif cluster.prefix and not cluster.setup_lines and not shutil.which(cluster.prefix[0]):
             raise Refused(f"cluster.prefix starts with {cluster.prefix[0]}, which is not on the PATH.")
 
@@ -75,7 +76,8 @@ class LocalLauncher(ProcessLauncher):
     def launch_spec(self, job: Job, run: RunDir, avoid: Set[str]) -> LaunchSpec:
         cluster = cluster_of(job)
         if cluster.mpi:
-            return LaunchSpec([mpirun.command(cluster, {"localhost": job.world_size})], one_host=True)
+            command = mpirun.command(cluster, {"localhost": job.world_size}, room={"localhost": usable_cores()})
+            return LaunchSpec([command], one_host=True)
         argv = after_setup(cluster, supervisor_command(RANK_VARIABLE, prefix=cluster.prefix))
         is_wrapped = bool(cluster.setup_lines or cluster.prefix)
         commands = [

@@ -1,49 +1,25 @@
 """Builds the mpirun command line, for Open MPI 4 and 5 and for MPICH's Hydra."""
 
-import functools
 import os
 import re
-import shutil
 import socket
-import subprocess
-import sys
 from collections.abc import Mapping
 
+from rankwise.config import mpi_library
 from rankwise.config.cluster import Cluster
-from rankwise.config.hosts import expand
+from rankwise.config.hosts import Slots, expand
 from rankwise.errors import Refused
 from rankwise.execution.interfaces import Command, supervisor_command
 from rankwise.supervisor import network
 from rankwise.supervisor.protocol import TICKET_VARIABLE
 
 from ..process import after_setup
+from . import programs
 
 _THIS_HOSTS = re.compile(r"TMPDIR|\w+_VISIBLE_DEVICES")
 _NEEDED_TO_START = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
 _ANY_HOST_HAS = "/"
 """Where supervisors start. mpirun fails on a host that lacks the working directory, and supervisors cope with that."""
-
-
-def _find(name: str) -> str | None:
-    """Return a program's path. Like mpi4py, this looks beside Python first, where PyPI's MPI wheels install."""
-    return shutil.which(name, path=os.path.dirname(sys.executable)) or shutil.which(name)
-
-
-def require(cluster: Cluster, who: str) -> None:
-    """Raise `Refused`, with a sentence that begins with `who`, if there is no mpirun."""
-    if _find(cluster.mpirun[0]) is None:
-        raise Refused(
-            f"{who} needs {cluster.mpirun[0]}, which is not on the PATH. "
-            "Install Open MPI or MPICH, load its module, or set cluster.mpirun=[/path/to/mpirun]."
-        )
-
-
-@functools.cache
-def _version(program: str) -> str:
-    try:
-        return subprocess.run([program, "--version"], capture_output=True, text=True, timeout=30).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
 
 
 def _allocated() -> list[str]:
@@ -64,26 +40,30 @@ def hosts_by_rank(cluster: Cluster, slots: Mapping[str, int]) -> list[str]:
 
     Whatever -H says, Open MPI 4 fills its own host first, and in an allocation the others in Slurm's order.
     """
-    order, program = list(slots), _find(cluster.mpirun[0]) or cluster.mpirun[0]
-    if re.search(r"\((Open MPI|OpenRTE)\) [1-4]\.", _version(program)):
+    order, program = list(slots), programs.mpirun_for(cluster) or cluster.mpirun[0]
+    if re.search(r"\((Open MPI|OpenRTE)\) [1-4]\.", programs.version(program)):
         allocated = {host: index for index, host in enumerate(_allocated())}
         order.sort(key=lambda host: (not _is_this_host(host), allocated.get(host, 0)))
     return [host for host in order for _ in range(slots[host])]
 
 
-def command(cluster: Cluster, slots: Mapping[str, int], program: list[str] | None = None) -> Command:
+def command(
+    cluster: Cluster, slots: Mapping[str, int], program: list[str] | None = None, *, room: Slots | None = None
+) -> Command:
     """Return the command that starts so many supervisors on each host, or so many of another `program`.
+
+    `room` has all the slots that the job may use, for the processes that it spawns. None stands for a host's cores.
 
     Raises:
         Refused: The binding that `cluster` asks for cannot be had with these slots.
     """
     mpirun, *own_options = cluster.mpirun
-    mpirun = _find(mpirun) or mpirun
-    version = _version(mpirun)
-    if "HYDRA" in version or "Intel" in version:
+    mpirun = programs.mpirun_for(cluster) or mpirun
+    if programs.family(mpirun) == mpi_library.MPICH:
         start, rank_variable = _hydra_command([mpirun, *own_options], cluster, slots), "PMI_RANK"
     else:
-        start, rank_variable = _open_mpi_command([mpirun, *own_options], cluster, slots), "OMPI_COMM_WORLD_RANK"
+        start = _open_mpi_command([mpirun, *own_options], cluster, slots, _with_room(slots, room or {}))
+        rank_variable = "OMPI_COMM_WORLD_RANK"
     program = program or supervisor_command(rank_variable, prefix=cluster.prefix)
     return Command(
         [*start.argv, *after_setup(cluster, program)], start.variables, launcher=os.path.basename(cluster.mpirun[0])
@@ -105,9 +85,30 @@ def _hydra_command(start: list[str], cluster: Cluster, slots: Mapping[str, int])
     return Command(argv)
 
 
-def _open_mpi_command(start: list[str], cluster: Cluster, slots: Mapping[str, int]) -> Command:
-    argv = [*start, "-np", str(sum(slots.values())), "-H", _host_list(slots)]
-    argv += [*_open_mpi_binding(slots, cluster.cpus_per_rank), "--wdir", _ANY_HOST_HAS]
+def _with_room(slots: Mapping[str, int], room: Slots) -> Slots:
+    """Return the slots to tell Open MPI of: the ranks' own, and the spare ones, which MPI_Comm_spawn needs.
+
+    It can only be told to leave slots free if every host has as many ranks.
+    """
+    told: Slots = dict(slots)
+    if len(set(slots.values())) > 1:
+        return told
+    for host, count in room.items():
+        ranks = slots.get(host, 0)
+        if not ranks and _is_this_host(host):  # Open MPI 4 would put the first ranks there.
+            continue
+        if count is not None:
+            told[host] = max(count, ranks)
+        elif ranks <= 1:  # More might not fit on its cores.
+            told[host] = None
+    return told
+
+
+def _open_mpi_command(start: list[str], cluster: Cluster, slots: Mapping[str, int], told: Slots) -> Command:
+    if _allocated():  # It would fill the hosts in Slurm's order.
+        told = {host: told[host] or ranks for host, ranks in slots.items()}
+    argv = [*start, "-np", str(sum(slots.values())), "-H", _host_list(told)]
+    argv += [*_open_mpi_binding(slots, cluster.cpus_per_rank, leaves_room=told != slots), "--wdir", _ANY_HOST_HAS]
     if os.geteuid() == 0:
         argv.append("--allow-run-as-root")
     for name in (TICKET_VARIABLE, *(name for name in _NEEDED_TO_START if name in os.environ)):
@@ -115,19 +116,20 @@ def _open_mpi_command(start: list[str], cluster: Cluster, slots: Mapping[str, in
     variables = {}
     if allocated := _allocated():
         # In an allocation it takes each host's slots from here, whatever -H says: one, after a plain salloc -N2.
-        counts = [slots.get(host, max(slots.values())) for host in allocated]
+        counts = [told.get(host) or max(slots.values()) for host in allocated]
         variables["SLURM_TASKS_PER_NODE"] = ",".join(map(str, counts))
     return Command(argv, variables)
 
 
-def _host_list(slots: Mapping[str, int]) -> str:
-    return ",".join(f"{host}:{count}" for host, count in slots.items())
+def _host_list(slots: Mapping[str, int | None]) -> str:
+    return ",".join(f"{host}:{count or '*'}" for host, count in slots.items())
 
 
-def _open_mpi_binding(slots: Mapping[str, int], cpus: int | None) -> list[str]:
+def _open_mpi_binding(slots: Mapping[str, int], cpus: int | None, *, leaves_room: bool) -> list[str]:
     """Return the binding options. Left alone, Open MPI pins each rank to one core, which its workers then share."""
     if cpus is None:
-        return ["--map-by", "slot", "--bind-to", "none"]
+        mapping = f"ppr:{max(slots.values())}:node" if leaves_room else "slot"
+        return ["--map-by", mapping, "--bind-to", "none"]
     counts = set(slots.values())
     if len(counts) > 1:
         raise Refused("cluster.cpus_per_rank needs as many ranks on every host. Set cluster.ranks_per_node.")

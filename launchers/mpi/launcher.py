@@ -5,7 +5,7 @@ from collections.abc import Set
 from rankwise.config import hosts
 from rankwise.config.cluster import Cluster, cluster_of
 from rankwise.errors import Refused
-from rankwise.execution.interfaces import Allocation, LaunchSpec, Submission
+from rankwise.execution.interfaces import Allocation, Command, LaunchSpec, Submission
 from rankwise.job import Job
 from rankwise.results.files import read_record
 from rankwise.results.layout import RunDir
@@ -18,14 +18,14 @@ from ..packing import is_packed
 from ..process import ProcessLauncher, warn_of_slurm_keys, warn_once
 from ..shares import Share
 from . import command as mpirun
-from . import pack, reachability
+from . import pack, programs, reachability
 
 
 class MpiLauncher(ProcessLauncher):
     """`cluster=mpi`"""
 
     def resolve(self, cluster: Cluster) -> int:
-        """Freeze the list, with each host's number of ranks. The hosts past `cluster.nodes` are spares."""
+        """Freeze the list, with each host's slots. The hosts past `cluster.nodes` are spares."""
         if cluster.hosts is None and cluster.hostfile is None:
             raise Refused("cluster=mpi needs hosts. Add 'cluster.hosts=[n1,n2]', or cluster.hostfile=FILE.")
         listed = hosts.of(cluster)
@@ -39,15 +39,14 @@ class MpiLauncher(ProcessLauncher):
                 f"cluster.nodes + cluster.spare_nodes is {cluster.nodes} + {cluster.spare_nodes}, "
                 f"but only {len(listed)} hosts are listed: {', '.join(listed)}."
             )
-        ranks = {host: cluster.ranks_per_node or slots or cluster.gpus_per_node or 1 for host, slots in listed.items()}
-        cluster.hosts = [f"{host}:{count}" for host, count in ranks.items()]
+        cluster.hosts = [f"{host}:{slots}" if slots else host for host, slots in listed.items()]
         cluster.hostfile = None
-        return sum(list(ranks.values())[: cluster.nodes])
+        return sum(list(_ranks_by_host(cluster).values())[: cluster.nodes])
 
     def check(self, job: Job) -> None:
         cluster = cluster_of(job)
         warn_of_slurm_keys(job)
-        mpirun.require(cluster, "cluster=mpi")
+        programs.require(cluster, "cluster=mpi")
         network.own_addresses(cluster.interface)
         absent = reachability.problems(hosts.of(cluster))
         reasons = "; ".join(f"{host} cannot be reached, as {why}" for host, why in list(absent.items())[:5])
@@ -62,7 +61,7 @@ class MpiLauncher(ProcessLauncher):
         if is_packed(submission):
             return pack.describe(submission)
         jobs = [request.job for request in submission.requests]
-        return "\n".join(str(mpirun.command(cluster_of(job), _choose_hosts(job, set()) or {})) for job in jobs)
+        return "\n".join(str(_command(job, _choose_hosts(job, set()) or {}, set())) for job in jobs)
 
     def launch_spec(self, job: Job, run: RunDir, avoid: Set[str]) -> LaunchSpec:
         cluster = cluster_of(job)
@@ -76,7 +75,7 @@ class MpiLauncher(ProcessLauncher):
         # A hostfile may list a whole cluster, so only as many spares are staged as were asked for.
         spares = unused[: cluster.spare_nodes or 1]
         return LaunchSpec(
-            [mpirun.command(cluster, slots)],
+            [_command(job, slots, avoid)],
             one_host={*slots, *spares} <= {"localhost", network.LOOPBACK},
             expected_hosts=mpirun.hosts_by_rank(cluster, slots),
             forwarded=forwarded_variables(),
@@ -119,12 +118,32 @@ class _WholeHosts(pool.Placer):
         return Share(hosts=list(slots), avoid=sorted(avoid))
 
 
+def _ranks_by_host(cluster: Cluster) -> dict[str, int]:
+    default = cluster.gpus_per_node or 1
+    return {host: cluster.ranks_per_node or slots or default for host, slots in hosts.of(cluster).items()}
+
+
+def _command(job: Job, slots: dict[str, int], avoid: Set[str]) -> Command:
+    """Return the job's mpirun, with the slots that an MPI program may spawn into.
+
+    Each host that mpirun is told of can fail the job. So those without ranks are added only for a job whose shape
+    suggests that it spawns, and that needs no spares.
+    """
+    cluster = cluster_of(job)
+    listed = hosts.of(cluster) if cluster.mpi else {}
+    room = {host: count for host, count in listed.items() if host in slots}
+    may_spawn = job.world_size == 1 or any((count or 0) > slots[host] for host, count in room.items())
+    if may_spawn and not (job.run.max_restarts or cluster.spare_nodes):
+        room |= {host: count for host, count in listed.items() if count and host not in avoid}
+    return mpirun.command(cluster, slots, room=room)
+
+
 def _choose_hosts(job: Job, avoid: Set[str]) -> dict[str, int] | None:
     """Return how many ranks go on each host, taking the list in order, or None if they do not fit."""
     slots, unplaced = {}, job.world_size
-    for host, count in hosts.of(cluster_of(job)).items():
+    for host, count in _ranks_by_host(cluster_of(job)).items():
         if unplaced and host not in avoid:
-            slots[host] = min(count or 1, unplaced)
+            slots[host] = min(count, unplaced)
             unplaced -= slots[host]
     return None if unplaced else slots
 

@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
 
-from rankwise.config import hosts
+from rankwise.config import hosts, mpi_library
 from rankwise.config.cluster import Cluster, cluster_of
 from rankwise.errors import Refused
 from rankwise.execution.interfaces import Allocation, Command, LaunchSpec, NoAnswer, supervisor_command
@@ -214,7 +214,7 @@ def srun(cluster: Cluster, nodes: Sequence[str] | None = None, *, overlap: bool 
         options.append(f"--cpus-per-task={cluster.cpus_per_rank}")
     chose_plugin = any(option.startswith("--mpi") for option in cluster.srun)
     if cluster.mpi and not chose_plugin and not _is_cray():
-        options.append(f"--mpi={_mpi_plugin()}")
+        options.append(f"--mpi={_mpi_plugin(mpi_library.family(cluster.mpi_library))}")
     supervisor = supervisor_command("SLURM_PROCID", "host=SLURMD_NODENAME", prefix=cluster.prefix)
     return Command(["srun", *options, *cluster.srun, *supervisor], launcher="srun")
 
@@ -229,10 +229,15 @@ def _is_cray() -> bool:
 
 
 @functools.cache
-def _mpi_plugin() -> str:
-    """Return pmix for Open MPI, and pmi2 for MPICH's family. With neither, each rank would be a world of its own."""
+def _mpi_plugin(family: str | None) -> str:
+    """Return pmix for Open MPI, and pmi2 for MPICH's family. With neither, each rank would be a world of its own.
+
+    Where the program's `family` is not known, it is taken to be mpi4py's.
+    """
+    if family == mpi_library.MPICH:
+        return "pmi2"
     try:
-        if "Open MPI" not in client.ask(sys.executable, "-P", "-c", _PRINT_MPI_VENDOR):
+        if family is None and "Open MPI" not in client.ask(sys.executable, "-P", "-c", _PRINT_MPI_VENDOR):
             return "pmi2"
         plugins = client.ask("srun", "--mpi=list")
     except NoAnswer as error:
