@@ -1,5 +1,6 @@
 """The verdict on a run: that on its last attempt, with what only the whole run can tell."""
 
+from rankwise.diagnosis import unlaunched_mpi
 from rankwise.diagnosis.advice import next_step
 from rankwise.diagnosis.judge import judge
 from rankwise.diagnosis.program import Program
@@ -31,6 +32,7 @@ def judge_run(run: RunDir) -> Verdict:
     if verdict.kind != "none" and not verdict.next_step:
         program = _program(last, verdict.ranks[0] if verdict.ranks else 0)
         verdict.next_step = next_step(verdict, shown(run.path), read_json(run.job), program=program)
+        unlaunched_mpi.add_advice(verdict, last, read_json(run.job), shown(run.path))
     return verdict
 
 

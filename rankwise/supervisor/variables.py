@@ -20,6 +20,8 @@ def for_rank(
         "OMP_NUM_THREADS": str(min(cores, job.threads_per_rank or cores)),
         "TORCH_FR_BUFFER_SIZE": "2000",
     }
+    if not job.workflow.get("is_python", True) and assignment.variables["LOCAL_WORLD_SIZE"] == "1":
+        del defaults["OMP_NUM_THREADS"]  # It has the node to itself, and torchrun would not lower what is set.
     asked_for = {**job.debug.env, **job.run.env}
     return {
         **{name: value for name, value in defaults.items() if name not in os.environ},
