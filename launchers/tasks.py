@@ -57,6 +57,9 @@ class MpiTask(Task):
 
     name = "mpi"
 
+    def _supervisor_options(self) -> list[str]:
+        return ["meet=pmi"] if self.may_be_executable else super()._supervisor_options()
+
     def lead(self, run: RunDir) -> Allocation:
         """Go on in a child process, as mpirun kills a task one second after asking it to end."""
         from rankwise.supervisor import linux

@@ -77,6 +77,10 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
             show_text(command_line.help_text(workflow, arguments))
         return None
     may_start_nothing = arguments.show_config or any("run.dry" in word for word in arguments.overrides)
+    if task and arguments.command:
+        from rankwise.config.program import names_python_program
+
+        task.may_be_executable = not names_python_program(arguments.command)
     if task and is_follower and not task.needs_run_dir and not may_start_nothing:
         task.join(None, 0)
     if not (task or may_start_nothing or arguments.multirun):

@@ -14,7 +14,6 @@ from rankwise.job import OUR_PYTHON
 LARGEST_INPUT_BYTES = 1 << 20
 """A larger file among the arguments is data, which is staged and not copied with the code."""
 _PYTHON_LAUNCHERS = ("torchrun", "accelerate", "deepspeed")
-_LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 _MPI_LAUNCHERS = ("mpirun", "mpiexec", "srun")
 _OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 
@@ -100,7 +99,7 @@ def _find(name: str, cwd: Path) -> Path | None:
 def _starts_ranks(command: list[str]) -> bool:
     """Return whether a Python command is a launcher, such as torchrun."""
     if command[0] == "-m":
-        return command[1] in _LAUNCHER_MODULES
+        return command[1] in program.LAUNCHER_MODULES
     return os.path.basename(command[0]) in _PYTHON_LAUNCHERS
 
 

@@ -14,6 +14,7 @@ from rankwise.config import executables
 from rankwise.errors import Refused, exists, nearest
 
 MOST_FILES = 200
+LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 
 
 def python_command(command: list[str]) -> list[str]:
@@ -23,6 +24,15 @@ def python_command(command: list[str]) -> list[str]:
         if not rest or rest[0] == "-m" or _is_script(rest[0]):
             command = rest
     return [] if command == ["-m"] else command
+
+
+def names_python_program(command: list[str]) -> bool:
+    """Return whether a command is a Python script or module by its words alone, which every host reads alike."""
+    if command[0] in ("python", "python3", sys.executable):
+        command = command[2:] if command[1:2] == ["-u"] else command[1:]
+    if command[:1] == ["-m"]:
+        return "".join(command[1:2]) not in LAUNCHER_MODULES
+    return bool(command) and command[0].endswith(".py")
 
 
 def _is_script(word: str) -> bool:

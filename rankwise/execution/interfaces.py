@@ -346,6 +346,8 @@ class AttachedTask(ABC):
     size: int
     needs_run_dir = False
     """Whether tasks other than the first must compose the config, to find the run directory."""
+    may_be_executable = False
+    """The program may be other than a Python script, and so could not share our call of MPI_Init."""
 
     @property
     def tag(self) -> str | None:

@@ -3,7 +3,7 @@
 RANK_VARIABLE is the environment variable in which the launcher gives the rank. The ticket comes in RANKWISE_TICKET.
 
   host=VARIABLE   the variable that holds the launcher's name for this host
-  meet=WAY        only rank 0 has the ticket, and passes it on by one of rendezvous.WAYS
+  meet=WAY        only rank 0 has the ticket, and passes it on by one of rendezvous.WAYS, or by `pmi`
   size=N          the number of ranks that meet
   remove=PATH     a copy of the ticket on this node, to remove at the end
 """
@@ -67,7 +67,11 @@ def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) ->
     host = os.environ.get(options.get("host", "")) or socket.gethostname()
     ticket = os.environ.pop(TICKET_VARIABLE, None)
     try:
-        if "meet" in options:
+        if options.get("meet") == "pmi":
+            from rankwise.supervisor import process_manager
+
+            ticket = process_manager.share(ticket if rank == 0 else None, RENDEZVOUS_S)
+        elif "meet" in options:
             ticket, waiting = _fetch_ticket(options["meet"], ticket if rank == 0 else None, rank, int(options["size"]))
         if ticket is None:
             raise Refused(f"the launcher did not pass on ${TICKET_VARIABLE}.")
