@@ -190,6 +190,7 @@ def _from_crash(rank: RankEvidence) -> Finding:
 
 def from_native_crash(rank: RankEvidence, crash: CrashRecord) -> Finding:
     """Describe the crash of a program that is not Python."""
+    crash = native.with_frames_from_core(crash, rank)
     assert crash.signal
     summary = f"{crash.signal}: {signal.strsignal(signal.Signals[crash.signal])}"
     finding = Finding(rank.rank, "native_crash", summary, frames=native.telling_frames(crash), late=crash.late)

@@ -1,6 +1,7 @@
 """Describes how a program that is not Python ended, from the record that its crash handler made possible."""
 
 import signal
+from dataclasses import replace
 
 from rankwise.diagnosis.evidence import RankEvidence
 from rankwise.diagnosis.frames import is_system_code, is_users, place, split
@@ -24,6 +25,14 @@ def decisive_crash(rank: RankEvidence) -> CrashRecord | None:
         return crash
     passed_on_by_a_shell = crash.signal and rank.exit and rank.exit.code == 128 + signal.Signals[crash.signal]
     return crash if passed_on_by_a_shell else None
+
+
+def with_frames_from_core(crash: CrashRecord, rank: RankEvidence) -> CrashRecord:
+    """Return the record of a crash that our handler missed, with the frames of its core file if that was read."""
+    if crash.frames or not (rank.exit and rank.exit.core and rank.stacks and rank.stacks.processes):
+        return crash
+    frames = next((thread.frames for thread in rank.stacks.processes[0].threads if thread.crashed), [])
+    return replace(crash, frames=frames, problem="") if frames else crash
 
 
 def telling_frames(crash: CrashRecord) -> list[Frame]:

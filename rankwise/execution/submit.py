@@ -16,6 +16,7 @@ from rankwise.formatting import counted, shown
 from rankwise.job import Job
 from rankwise.report import first_page
 from rankwise.results import index
+from rankwise.supervisor.native import handler
 
 logger = logging.getLogger(__name__)
 
@@ -62,6 +63,8 @@ def submit(submission: Submission) -> None:
     first = submission.requests[0]
     path = (submission.sweep or first.run).path
     index.remember(index.pipeline_of(path) or path)
+    if any(request.job.executable for request in submission.requests):
+        handler.fill_cache()
     if first.job.run.after:
         _submit_after_others(submission, path)
     else:

@@ -54,6 +54,9 @@ class RankObserver:
         on_failure: Called once, as soon as the rank has failed, with how the hub should react.
     """
 
+    _is_executable = False
+    """The rank is not our Python, so its core file must be read as a native program's."""
+
     def __init__(
         self,
         rank: WatchedProcess,
@@ -381,7 +384,7 @@ class RankObserver:
         if path is None:
             return
         self.record.core = str(path)
-        record = stacks.read_core(path, self._rank.pid)
+        record = stacks.read_core(path, self._rank.pid, native=self._is_executable)
         if any(thread.crashed for thread in record.processes[0].threads) or not self._files.stacks.exists():
             self._save_stacks(record)
 

@@ -124,11 +124,12 @@ def mpi_progress(pid: str, blocked_at: str) -> dict[str, Any]:
     return {"completed": completed, "blocked_at": position}
 
 
-def core(path: str, pid: str) -> dict[str, Any]:
-    """Return the stacks in a core file."""
+def core(path: str, pid: str, program: str) -> dict[str, Any]:
+    """Return the stacks in a core file. `program` is "python" or "native"."""
     from rankwise.supervisor import unwind
 
-    return {"threads": unwind.core(path, int(pid))}
+    read = unwind.native_core if program == "native" else unwind.core
+    return {"threads": read(path, int(pid))}
 
 
 _QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {

@@ -50,9 +50,9 @@ def read_crash(pid: int, seconds: float) -> tuple[list[Frame], str]:
     return frames, "" if frames else answer.get("problem") or "its stack could not be unwound"
 
 
-def read_core(path: Path, pid: int) -> StacksRecord:
-    """Read the stacks in the core file of process `pid`."""
-    answer = Probe("core", path, pid).answer(time.monotonic() + CORE_S)
+def read_core(path: Path, pid: int, *, native: bool) -> StacksRecord:
+    """Read the stacks in the core file of process `pid`, which with `native` was not our Python."""
+    answer = Probe("core", path, pid, "native" if native else "python").answer(time.monotonic() + CORE_S)
     return StacksRecord(time=time.time(), processes=[_load(pid, answer)], problem=answer.get("problem", ""))
 
 

@@ -60,6 +60,15 @@ def core(path: str, pid: int) -> list[ThreadStack]:
     return _convert(threads, pid)
 
 
+def native_core(path: str, pid: int) -> list[ThreadStack]:
+    """Read the crashed thread's stack in the core file of a process that was not Python."""
+    threads = NativeThreads(pid, core=path)
+    crashed, addresses = next(iter(threads.walk().items()))
+    (stack,) = threads.name({crashed: addresses})
+    stack.crashed = True
+    return [stack]
+
+
 def _is_python(pid: int) -> bool:
     name = linux.program_name(pid)
     return bool(_PYTHON.fullmatch(name)) or name == linux.program_name(os.getpid())

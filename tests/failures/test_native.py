@@ -4,10 +4,11 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from harness import BIN, PROGRAMS, host_of, start_way, wait_for
+from harness import BIN, PROGRAMS, host_of, start_way, text_of, wait_for
 from native_programs import BUILDS, FAULTS, build, line, missing_tools, wrapped
 
 pytestmark = pytest.mark.skipif(bool(missing_tools()), reason=f"needs {missing_tools()}")
@@ -100,6 +101,14 @@ def test_without_a_compiler_the_verdict_says_what_is_lost(here):
     run = here.run("run", "--", "./mesh", "inlined", env={"PATH": str(BIN), "XDG_CACHE_HOME": str(here.folder)})
     assert run.blame[:2] == ("native_crash", [0]) and "SIGSEGV" in run.verdict["summary"]
     assert "No native frames: the node has no C compiler" in run.evidence
+
+
+@slow
+@pytest.mark.skipif(text_of(Path("/proc/sys/kernel/core_pattern")).startswith("|"), reason="cores go to a program")
+def test_a_static_binarys_frames_come_from_its_core(local):
+    build(local.folder, "mesh", "-static")
+    assert "as in a static binary" in local.run("run", "--", "./mesh", "inlined").evidence
+    assert line("mesh.cpp", "inlined") in local.run("run", "+debug=native", "--", "./mesh", "inlined").evidence
 
 
 def test_a_crash_that_a_script_outlives_is_not_blamed(here):

@@ -38,6 +38,8 @@ class WrapperObserver(RankObserver):
         **settings: As for `RankObserver`.
     """
 
+    _is_executable = True
+
     def __init__(
         self, rank: RankProcess, record: ExitRecord, files: RankDir, *, listener: Listener, **settings: Any
     ) -> None:

@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import struct
-import sys
 import time
 from collections.abc import Callable, Mapping
 
@@ -42,8 +41,6 @@ class CrashListener:
         """Begin to listen, and return the variables to add to the rank's. Empty if the handler cannot be had."""
         self._environment = environment
         try:
-            if sys.platform != "linux":
-                raise handler.Unavailable("they can only be read on Linux")
             library = handler.provide(self._reporting.folders.scratch.path)
             name = f"{os.getpid()}-rankwise-{os.urandom(8).hex()}"
             self._socket = socket.create_server(f"\0{name}", family=socket.AF_UNIX)  # type: ignore[arg-type]

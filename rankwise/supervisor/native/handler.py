@@ -5,15 +5,18 @@ locks out debuggers, and breaks LeakSanitizer and setuid programs. A signal hand
 """
 
 import ctypes
-import hashlib
+import logging
 import os
-import platform
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+
+logger = logging.getLogger(__name__)
 
 NAME = "rankwise-crash-handler"
 SOCKET_VARIABLE = "RANKWISE_CRASH_SOCKET"
@@ -37,11 +40,18 @@ def provide(fallback: Path) -> Path:
     Raises:
         Unavailable: It could be neither built nor loaded.
     """
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rankwise")
     try:
-        return _provide_in(cache.absolute())
+        return _provide_in(_cache())
     except Unavailable:
         return _provide_in(fallback)
+
+
+def fill_cache() -> None:
+    """Build the handler here, for nodes that share the user's cache and have no compiler of their own."""
+    try:
+        _provide_in(_cache())
+    except Unavailable as reason:
+        logger.debug("The nodes will have to build the crash handler: %s", reason)
 
 
 def variables(library: Path, socket_name: str, environment: Mapping[str, str]) -> dict[str, str]:
@@ -57,11 +67,17 @@ def variables(library: Path, socket_name: str, environment: Mapping[str, str]) -
     }
 
 
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rankwise").absolute()
+
+
 def _provide_in(folder: Path) -> Path:
+    if sys.platform != "linux":
+        raise Unavailable("they can only be read on Linux")
     if re.search(r"[\s:$]", str(folder)):
         raise Unavailable(f"LD_PRELOAD cannot name a file in {folder}")
-    version = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
-    library = folder / f"{NAME}-{version}-{platform.machine()}.so"
+    version = zlib.crc32(_SOURCE.read_bytes())
+    library = folder / f"{NAME}-{version:08x}-{os.uname().machine}.so"
     try:
         if not library.exists():
             _build(library)

@@ -15,6 +15,7 @@ from pystack import _pystack
 _INLINED_SUBROUTINE, _SUBPROGRAM = 0x1D, 0x2E
 _CALL_FILE, _CALL_LINE = 0x58, 0x59
 _GO_ON, _STOP = 0, 1
+_READ_BY_MMAP = 8
 
 # A library's handle also finds the symbols of the libraries that it needs: here libdw's and libstdc++'s.
 _LIBRARY = ctypes.CDLL(_pystack.__file__)
@@ -32,7 +33,7 @@ class _Entry(ctypes.Structure):
     _fields_ = [("opaque", c_void_p * 4)]
 
 
-_FrameCallback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
+_Callback = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
 def _function(name: str, result: Any, *arguments: Any) -> Any:
@@ -44,7 +45,12 @@ _last_error = _function("dwfl_errmsg", c_char_p, c_int)
 _report_process = _function("dwfl_linux_proc_report", c_int, c_void_p, c_int)
 _end_report = _function("dwfl_report_end", c_int, c_void_p, c_void_p, c_void_p)
 _attach = _function("dwfl_linux_proc_attach", c_int, c_void_p, c_int, c_bool)
-_walk_frames = _function("dwfl_getthread_frames", c_int, c_void_p, c_int, _FrameCallback, c_void_p)
+_open_elf = _function("elf_begin", c_void_p, c_int, c_int, c_void_p)
+_report_core = _function("dwfl_core_file_report", c_int, c_void_p, c_void_p, c_char_p)
+_attach_core = _function("dwfl_core_file_attach", c_int, c_void_p, c_void_p)
+_each_thread = _function("dwfl_getthreads", c_int, c_void_p, _Callback, c_void_p)
+_thread_id = _function("dwfl_thread_tid", c_int, c_void_p)
+_walk_frames = _function("dwfl_getthread_frames", c_int, c_void_p, c_int, _Callback, c_void_p)
 _frame_address = _function("dwfl_frame_pc", c_bool, c_void_p, c_void_p, c_void_p)
 _module_at = _function("dwfl_addrmodule", c_void_p, c_void_p, c_uint64)
 _module_path = _function("dwfl_module_info", c_char_p, *[c_void_p] * 8)
@@ -63,10 +69,9 @@ _source_files = _function("dwarf_getsrcfiles", c_int, c_void_p, c_void_p, c_void
 _source_file = _function("dwarf_filesrc", c_char_p, c_void_p, c_size_t, c_void_p, c_void_p)
 _demangle = _function("__cxa_demangle", c_char_p, c_char_p, c_void_p, c_void_p, c_void_p)
 
-_CALLBACKS = _Callbacks(
-    find_elf=ctypes.cast(_LIBRARY.dwfl_linux_proc_find_elf, c_void_p),
-    find_debuginfo=ctypes.cast(_LIBRARY.dwfl_standard_find_debuginfo, c_void_p),
-)
+_FIND_DEBUG_INFO = ctypes.cast(_LIBRARY.dwfl_standard_find_debuginfo, c_void_p)
+_FOR_A_PROCESS = _Callbacks(ctypes.cast(_LIBRARY.dwfl_linux_proc_find_elf, c_void_p), _FIND_DEBUG_INFO)
+_FOR_A_CORE = _Callbacks(ctypes.cast(_LIBRARY.dwfl_build_id_find_elf, c_void_p), _FIND_DEBUG_INFO)
 
 
 @dataclass(frozen=True)
@@ -90,15 +95,42 @@ class Source:
 class Unwinder:
     """Reads one process. It frees nothing, since it lives in a probe, which ends at once."""
 
-    def __init__(self, pid: int) -> None:
-        """Learn what the process has loaded, without touching it. Raise `OSError` if that fails."""
-        self._session = _begin(byref(_CALLBACKS))
-        _check(_report_process(self._session, pid))
-        _check(_end_report(self._session, None, None))
-        _check(_attach(self._session, pid, True))  # True: the caller pauses the threads.
+    def __init__(self, session: int) -> None:
+        self._session = session
+
+    @classmethod
+    def of_process(cls, pid: int) -> "Unwinder":
+        """Learn what a live process has loaded, without touching it. Raise `OSError` if that fails."""
+        session = _begin(byref(_FOR_A_PROCESS))
+        _check(_report_process(session, pid))
+        _check(_end_report(session, None, None))
+        _check(_attach(session, pid, True))  # True: the caller pauses the threads.
+        return cls(session)
+
+    @classmethod
+    def of_core(cls, path: str) -> "Unwinder":
+        """Open a core file. Raise `OSError` if that fails."""
+        session = _begin(byref(_FOR_A_CORE))
+        core = _open_elf(os.open(path, os.O_RDONLY), _READ_BY_MMAP, None)
+        if not core or _report_core(session, core, None) < 0:
+            raise OSError(f"{path} cannot be read as a core file")
+        _check(_end_report(session, None, None))
+        _check(min(0, _attach_core(session, core)))  # It returns the process's id.
+        return cls(session)
+
+    def threads(self) -> list[int]:
+        """Return the threads' ids. In a core file, the one that crashed comes first."""
+        found = []
+
+        def take(thread: int, _: None) -> int:
+            found.append(_thread_id(thread))
+            return _GO_ON
+
+        _each_thread(self._session, _Callback(take), None)
+        return found
 
     def addresses(self, thread: int, most: int) -> list[Address]:
-        """Return the innermost frames of a thread, which the calling thread must have paused with ptrace."""
+        """Return the innermost frames of a thread, which if it is live the calling thread must have paused."""
         found: list[Address] = []
 
         def take(frame: int, _: None) -> int:
@@ -109,7 +141,7 @@ class Unwinder:
             found.append(Address(value.value - (not interrupted.value), interrupted.value))
             return _GO_ON if len(found) < most else _STOP
 
-        _walk_frames(self._session, thread, _FrameCallback(take), None)  # The end of a stack may count as an error.
+        _walk_frames(self._session, thread, _Callback(take), None)  # The end of a stack may count as an error.
         return found
 
     def binary(self, address: int) -> str:

@@ -7,7 +7,6 @@ import os
 from rankwise.diagnosis.frames import is_system_code
 from rankwise.results.frame import Frame
 from rankwise.results.records import ThreadStack
-from rankwise.supervisor import linux
 from rankwise.supervisor.native import handler
 from rankwise.supervisor.native.libdw import Address, Unwinder
 
@@ -18,14 +17,15 @@ LONGEST_NAME = 200
 class NativeThreads:
     """The threads of one process. They need only be paused for `walk`, which is quick. Naming frames is not."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, core: str | None = None) -> None:
+        """Read the live process, or else its `core` file."""
         self._pid = pid
-        self._unwinder = Unwinder(pid)
+        self._unwinder = Unwinder.of_core(core) if core else Unwinder.of_process(pid)
         self._frames_at = functools.cache(self._look_up)
 
     def walk(self) -> dict[int, list[Address]]:
         """Return each thread's addresses. The calling thread must have paused the process."""
-        return {thread: self._unwinder.addresses(thread, MOST_FRAMES) for thread in linux.threads(self._pid)}
+        return {thread: self._unwinder.addresses(thread, MOST_FRAMES) for thread in self._unwinder.threads()}
 
     def walk_main_thread(self) -> list[int]:
         """Return the main thread's addresses, innermost first. The calling thread must have paused it."""
