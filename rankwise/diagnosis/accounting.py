@@ -27,7 +27,7 @@ class _Attempt:
     """When staging began, if there was any."""
     ranks_started: float | None
     ranks_ended: float
-    """When the first of them failed, or else the attempt's end."""
+    """When the first of them failed, or else when the last exited."""
     ended: float
     steps: StepHistory | None
     kept_its_work: bool
@@ -130,7 +130,7 @@ def _count_the_end(timeline: _Timeline, attempt: _Attempt, restart: _Attempt | N
     """Count the time after the last step. An attempt's records may be finished after its restart has begun."""
     ended = min(attempt.ended, restart.ranks_started or attempt.ended) if restart else attempt.ended
     if attempt.kept_its_work and (attempt.steps or not run_has_steps or not restart):
-        timeline.count("training", ended)
+        timeline.count("training", min(attempt.ranks_ended, ended))
     elif not run_has_steps:  # Nothing tells whether the program resumes from checkpoints of its own.
         timeline.count("unknown", attempt.ranks_ended)
     timeline.count("recovery" if restart else "ending", ended)
@@ -151,6 +151,9 @@ def _read_attempt(attempt: AttemptDir) -> _Attempt | None:
         steps = read_steps(attempt.rank(0), ranks_started, record.ended)
     ended = record.ended or max(latest, steps.marks[-1].time if steps else latest)
     ranks_ended = min(first.get("failure", ended), first.get("stop", ended))
+    kept_its_work = _kept_its_work(attempt, record)
+    if kept_its_work and ranks_started is not None:
+        ranks_ended = _last_exit(attempt, ranks_started, ended)
     if ranks_started is not None and steps is None:
         steps = estimate_steps(attempt.rank(0), ranks_started, ranks_ended)
     interruption = record.interruption.kind if record.interruption else None
@@ -162,10 +165,17 @@ def _read_attempt(attempt: AttemptDir) -> _Attempt | None:
         ranks_ended=ranks_ended,
         ended=ended,
         steps=steps,
-        kept_its_work=_kept_its_work(attempt, record),
+        kept_its_work=kept_its_work,
         gave_up_its_nodes=interruption in ("preempted", "time_limit"),
         was_restarted="restart" in first,
     )
+
+
+def _last_exit(attempt: AttemptDir, started: float, ended: float) -> float:
+    """Return when the last rank exited. Outputs may travel long after that. A time from a wrong clock gives `ended`."""
+    exits = (read_record(attempt.rank(rank).exit, ExitRecord) for rank in attempt.rank_numbers())
+    last = max((record.time for record in exits if record), default=ended)
+    return last if started < last < ended else ended
 
 
 def _kept_its_work(attempt: AttemptDir, record: AttemptRecord) -> bool:

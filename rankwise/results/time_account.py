@@ -12,7 +12,7 @@ MEANINGS: dict[Part, str] = {
     "training": "the work that was kept, with its checkpoints and evaluations",
     "repeated": "steps that a later attempt had to make again",
     "recovery": "from an attempt's last step until the next attempt's first",
-    "ending": "from the last step until the run had failed or was cancelled",
+    "ending": "from the ranks' exit, or the last step before a failure, until the run had ended",
     "unknown": "attempts that failed without reporting steps, or whose records are gone",
 }
 

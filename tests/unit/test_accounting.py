@@ -8,7 +8,7 @@ from rankwise.diagnosis.accounting import account_for, add_time
 from rankwise.diagnosis.render import render, time_line
 from rankwise.results.files import append_line, write_json
 from rankwise.results.layout import RunDir
-from rankwise.results.records import AttemptRecord, Interruption, RunRecord
+from rankwise.results.records import AttemptRecord, ExitRecord, Interruption, RunRecord
 from rankwise.results.timing import Timing
 from rankwise.results.verdict import Verdict
 
@@ -77,6 +77,13 @@ def test_the_wait_after_the_time_limit_is_queued(run):
     attempt(run, 0, 12, {1: 1, 2: 2, 10: 10}, succeeded=True, interruption="time_limit", started=0)
     attempt(run, 100, 115, {11: 106, 12: 107, 20: 115}, succeeded=True, started=101)
     assert parts(run) == {"queued": 88, "training": 22, "recovery": 5}
+
+
+def test_delivering_outputs_is_not_useful(run):
+    rank_0 = attempt(run, 0, 300, {1: 1, 2: 2, 10: 10}, succeeded=True, started=0)
+    write_json(rank_0.exit, ExitRecord(rank=0, host="n1", code=0, time=T0 + 12))
+    write_json(run.attempt(1).rank(1).exit, ExitRecord(rank=1, host="n2", code=0, time=T0 + 15))
+    assert parts(run) == {"training": 15, "ending": 285}
 
 
 def test_a_hang_at_the_end_is_not_useful(run):
