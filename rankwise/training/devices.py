@@ -72,7 +72,7 @@ def _gpu_without_a_model() -> torch.device:
     The choice is made once: a rank that changed its GPU would wait for the others to build a new NCCL communicator.
     """
     current = torch.cuda.current_device()
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_rank = max(0, int(os.environ.get("LOCAL_RANK", 0)))
     was_chosen = current != 0  # Only set_device leaves the default.
     if was_chosen or local_rank >= torch.cuda.device_count():
         return torch.device("cuda", current)

@@ -9,13 +9,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from rankwise.supervisor.rank import link
+
 T = TypeVar("T")
 
 
 def rank() -> int:
-    """Return this process's rank in the job. Without a process group or MPI, that is RANK."""
-    is_connected = _torch_distributed() or _mpi_world()
-    return position() if is_connected else int(os.environ.get("RANK", 0))
+    """Return this process's rank in the job. Without a process group or MPI, that is RANK, if it is set."""
+    if _torch_distributed() or _mpi_world():
+        return position()
+    given = int(os.environ.get("RANK", -1))  # Scripts take -1 to mean that they are not distributed.
+    return given if given >= 0 else max(0, link.supervised_rank())
 
 
 def position() -> int:
