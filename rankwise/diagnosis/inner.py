@@ -4,13 +4,14 @@ import copy
 import re
 from dataclasses import replace
 
-from rankwise.diagnosis import stalls
+from rankwise.diagnosis import stalls, stragglers
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.findings import Finding, examine
 from rankwise.diagnosis.frames import place
 from rankwise.formatting import name_ranks, trim
 from rankwise.results.files import read_record
 from rankwise.results.records import InnerRecord
+from rankwise.results.timing import Timing
 from rankwise.results.verdict import Verdict
 
 _MOST_INNER_RANKS = 1 << 17
@@ -37,6 +38,13 @@ class InnerJob:
         if stall is None:
             return None
         return stalls.Stall(list(map(self._as_outer, stall.findings)), list(map(_of_inner_ranks, stall.notes)))
+
+    def straggler_note(self) -> str | None:
+        """Return a sentence on the slowest of the persistently slow inner ranks, if there is any."""
+        records = {rank.rank: read_record(rank.files.timing, Timing) for rank in self.evidence.ranks}
+        timings = {number: record for number, record in records.items() if record}
+        note = stragglers.straggler_note(timings, [rank.host or "?" for rank in self.evidence.ranks])
+        return _of_inner_ranks(note) if note else None
 
     def _as_outer(self, finding: Finding) -> Finding:
         inner_rank = finding.rank if finding.rank >= 0 else None

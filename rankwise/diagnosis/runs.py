@@ -1,7 +1,8 @@
 """The verdict on a run: that on its last attempt, with what only the whole run can tell."""
 
-from rankwise.diagnosis import unlaunched_mpi
+from rankwise.diagnosis import inner, unlaunched_mpi
 from rankwise.diagnosis.advice import next_step
+from rankwise.diagnosis.evidence import Evidence
 from rankwise.diagnosis.judge import judge
 from rankwise.diagnosis.program import Program
 from rankwise.diagnosis.stragglers import read_timings, straggler_note
@@ -22,7 +23,7 @@ def judge_run(run: RunDir) -> Verdict:
     *earlier, last = attempts
     verdict = judge(last)
     record = read_record(last.record, AttemptRecord)
-    slow_ranks = straggler_note(read_timings(last), [host or "?" for host in record.hosts]) if record else None
+    slow_ranks = _slow_ranks(last, record) if record else None
     if slow_ranks and verdict.kind == "none":
         verdict.summary += f". {slow_ranks}"
     elif slow_ranks:
@@ -34,6 +35,14 @@ def judge_run(run: RunDir) -> Verdict:
         verdict.next_step = next_step(verdict, shown(run.path), read_json(run.job), program=program)
         unlaunched_mpi.add_advice(verdict, last, read_json(run.job), shown(run.path))
     return verdict
+
+
+def _slow_ranks(attempt: AttemptDir, record: AttemptRecord) -> str | None:
+    timings = read_timings(attempt)
+    jobs = inner.inner_jobs(Evidence(attempt)) if timings else []
+    if jobs:
+        return next(filter(None, (job.straggler_note() for job in jobs)), None)
+    return straggler_note(timings, [host or "?" for host in record.hosts])
 
 
 def _endings(attempts: list[AttemptDir]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.frames import is_users, parse_fault, place, split
 from rankwise.diagnosis.grouping import group_by
+from rankwise.diagnosis.inner import inner_jobs
 from rankwise.diagnosis.mpi_calls import call_in
 from rankwise.formatting import name_hosts, name_ranks
 from rankwise.results.frame import Frame
@@ -61,7 +62,15 @@ def _describe(rank: RankEvidence, root: str) -> list[str]:
 
 
 def stack_groups(evidence: Evidence, culprits: Collection[int], most: int = 16) -> list[StackGroup]:
-    """Return at most `most` groups: the culprits' first, then the smallest, since a reader is after the odd one out."""
+    """Return at most `most` groups: the culprits' first, then the smallest, since a reader is after the odd one out.
+
+    Where the ranks are wrappers that have started ranks of their own, the groups are of those.
+    """
+    groups = [group for job in inner_jobs(evidence) for group in _groups(job.evidence, (), most, prefix="inner ")]
+    return groups[:most] or _groups(evidence, culprits, most)
+
+
+def _groups(evidence: Evidence, culprits: Collection[int], most: int, prefix: str = "") -> list[StackGroup]:
     keyed = []
     for rank in evidence.ranks:
         frames = _main_frames(rank)
@@ -73,7 +82,7 @@ def stack_groups(evidence: Evidence, culprits: Collection[int], most: int = 16) 
     return [
         StackGroup(
             ranks,
-            f"{name_ranks(ranks)} on {name_hosts(evidence.hosts_of(ranks))}",
+            f"{prefix}{name_ranks(ranks)} on {name_hosts(evidence.hosts_of(ranks))}",
             _describe(evidence.ranks[ranks[0]], evidence.record.cwd),
             culprit,
         )

@@ -6,7 +6,7 @@ A step takes every rank equally long, so ranks are compared by their busy time: 
 import statistics
 
 from rankwise.results.files import read_record
-from rankwise.results.layout import AttemptDir
+from rankwise.results.layout import AttemptDir, RankDir
 from rankwise.results.timing import Timing
 
 _LEAST_WINDOWS = 8
@@ -23,8 +23,14 @@ _SLOW_IN_SHORT_RUN, _SLOW_IN_LONG_RUN = 1.5, 1.2
 
 def read_timings(attempt: AttemptDir) -> dict[int, Timing]:
     """Return the timing of each rank that has timed a step."""
-    records = {rank: read_record(attempt.rank(rank).timing, Timing) for rank in attempt.rank_numbers()}
+    records = {rank: _timing_of(attempt.rank(rank)) for rank in attempt.rank_numbers()}
     return {rank: record for rank, record in records.items() if record and record.steps > 0}
+
+
+def _timing_of(rank: RankDir) -> Timing | None:
+    """Return a rank's timing. That of a wrapper with inner ranks is the timing of the one that waited least."""
+    records = filter(None, (read_record(files.timing, Timing) for files in (rank, *rank.all_inner())))
+    return min(records, key=lambda record: record.wait_s, default=None)
 
 
 def slow_ranks(timings: dict[int, Timing]) -> dict[int, float]:

@@ -62,7 +62,7 @@ def _records(run: RunDir) -> list[Path]:
     """Return the files that rankwise writes. They are listed by name, as a program may write anywhere among them."""
     paths = [run.record, run.job, run.config, run.verdict, run.report, run.code]
     # Unless a rank has logged through us, a metrics.jsonl with any content is the program's own.
-    was_logged = any(os.path.exists(attempt.rank(0).metrics) for attempt in run.attempts())
+    was_logged = any(os.path.exists(attempt.logging_rank().metrics) for attempt in run.attempts())
     if was_logged or not read_tail(run.metrics, 1):
         paths.append(run.metrics)
     for attempt in run.attempts():
@@ -75,6 +75,9 @@ def _records(run: RunDir) -> list[Path]:
             paths += [rank.output, rank.output_times, rank.exit, rank.errors, rank.fault, rank.crash, rank.stacks]
             paths += [rank.earlier_stacks, rank.memory, rank.metrics, rank.steps, rank.timing]
             paths += [rank.data_shapes, rank.result]
+            for inner in rank.all_inner():
+                paths += [inner.process, inner.exit, inner.errors, inner.fault]
+                paths += [inner.stacks, inner.earlier_stacks, inner.timing]
     return paths
 
 

@@ -89,6 +89,14 @@ class AttemptDir:
     def rank(self, rank: int) -> RankDir:
         return RankDir(self.ranks / str(rank))
 
+    def logging_rank(self) -> RankDir:
+        """Return the rank that has the metrics and the steps. That is rank 0, unless another started inner rank 0."""
+        first = self.rank(0)
+        if first.steps.exists() or first.metrics.exists() or not first.inner_processes.exists():
+            return first
+        ranks = map(self.rank, self.rank_numbers())
+        return next((rank for rank in ranks if rank.steps.exists() or rank.metrics.exists()), first)
+
     def rank_numbers(self) -> list[int]:
         """Return the ranks that have left any file."""
         return _numbers_in(self.ranks)

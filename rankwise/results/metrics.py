@@ -106,9 +106,9 @@ class _History:
 
     def update(self, attempt: AttemptDir) -> None:
         """Add what the newest attempt has logged since the last call. Rows before its steps are copied unparsed."""
-        if not exists(attempt.rank(0).metrics):
+        if not exists(attempt.logging_rank().metrics):
             return
-        has_grown = attempt.rank(0).metrics.stat().st_size > self._bytes_read.get(attempt.number, 0)
+        has_grown = attempt.logging_rank().metrics.stat().st_size > self._bytes_read.get(attempt.number, 0)
         is_as_written = exists(self._run.metrics) and self._run.metrics.stat().st_size == self._written_bytes
         first_step = self._first_steps.get(attempt.number)
         if not is_as_written or first_step is None:
@@ -132,7 +132,7 @@ class _History:
 
     def _unread_lines(self, attempt: AttemptDir) -> Iterator[Line]:
         """Give the lines of an attempt's file that no earlier call has given."""
-        path, number = attempt.rank(0).metrics, attempt.number
+        path, number = attempt.logging_rank().metrics, attempt.number
         if not exists(path):
             return
         with path.open("rb") as file:

@@ -167,7 +167,7 @@ def _describe_history(history: list[Reading]) -> list[str]:
 
 def _save_batch(record: Pass, step: int) -> str:
     """Save a pass's inputs and notes, and return a sentence that says where, or why not."""
-    run, rank_dir = link.run_dir(), link.rank_dir()
+    run, rank_dir = link.run_dir(), link.process_dir()
     path = rank_dir.path / _BATCH if rank_dir else Path(f"rank-{ranks.rank()}-{_BATCH}").absolute()
     batch = {"step": step, "args": record.args, "kwargs": record.kwargs, **record.notes}
     try:

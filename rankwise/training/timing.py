@@ -93,7 +93,7 @@ class _TimingFile:
 
 @never_raises("timing.json cannot be written")
 def _write(record: Timing) -> None:
-    rank_dir = link.rank_dir()
+    rank_dir = link.process_dir()
     if rank_dir and record.steps:
         write_json(rank_dir.timing, record)
 

@@ -15,6 +15,7 @@
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -131,6 +132,16 @@ static void flush_each_line_of_the_log(void) {
     if (S_ISFIFO(out.st_mode) && out.st_dev == err.st_dev && out.st_ino == err.st_ino) setvbuf(stdout, NULL, _IOLBF, 0);
 }
 
+/* Put our folder back on the PYTHONPATH of a Python, since job scripts often replace that: see inner/connections.py. */
+static void keep_python_watched(void) {
+    static char joined[8192];
+    const char *ours = getenv("RANKWISE_PYTHON_STARTUP"), *theirs = getenv("PYTHONPATH");
+    if (!ours || !Py_IsInitialized || (theirs && strstr(theirs, ours))) return;
+    if (!theirs) theirs = "";
+    int length = snprintf(joined, sizeof joined, "%s%s%s", ours, *theirs ? ":" : "", theirs);
+    if (length < (int)sizeof joined) setenv("PYTHONPATH", joined, 1);
+}
+
 /* The variable holds the name of the supervisor's abstract socket, which begins with the supervisor's process id. */
 __attribute__((constructor)) static void start(void) {
     const char *name = getenv("RANKWISE_CRASH_SOCKET");
@@ -148,5 +159,6 @@ __attribute__((constructor)) static void start(void) {
     if (on_exit && MPI_Initialized) on_exit(on_any_exit, NULL);
     catch_fatal_signals();
     flush_each_line_of_the_log();
+    keep_python_watched();
     errno = errno_before;
 }
