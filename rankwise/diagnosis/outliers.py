@@ -4,23 +4,26 @@ import statistics
 from collections.abc import Set
 
 from rankwise.formatting import duration
-from rankwise.results.usage import RankState
+from rankwise.results.usage import Moment, RankState
 
 SILENT_S = 5
 STALLED_S = 5
 STEPS_BEHIND_SHARE = 0.1
+NEWS_DELAY_S = 3
+"""The ranks' steps are heard of at different times, up to this far apart."""
 _BUSY_PERCENT, _IDLE_PERCENT = 50, 10
 _STARVED_PERCENT = 50
 _MEMORY_FACTOR, _MEMORY_MARGIN_BYTES = 2, 256 << 20
 
 
-def outliers(ranks: list[RankState], stragglers: Set[int] = frozenset()) -> dict[int, str]:
+def outliers(moment: Moment, stragglers: Set[int] = frozenset()) -> dict[int, str]:
     """Return a few words on each rank that stands out, the gravest first.
 
     Args:
-        ranks: The state of every rank.
+        moment: The state of every rank.
         stragglers: Those that the timing of their steps shows to be slow.
     """
+    ranks = moment.ranks
     running = [rank for rank in ranks if rank.phase == "running"]
     notes: dict[int, str] = {}
     for found in (
@@ -29,7 +32,7 @@ def outliers(ranks: list[RankState], stragglers: Set[int] = frozenset()) -> dict
         {rank.rank: "stalled: paused by a signal" for rank in running if rank.use and rank.use.is_paused},
         _stalled(running),
         dict.fromkeys(sorted(stragglers), "straggler: the others wait for it"),
-        _behind(running),
+        _behind(running, moment.steps_per_s) if moment.steps_per_s else {},
         _odd_cpu(running),
         _odd_memory(running),
     ):
@@ -60,10 +63,10 @@ def _stalled(running: list[RankState]) -> dict[int, str]:
     return notes
 
 
-def _behind(running: list[RankState]) -> dict[int, str]:
+def _behind(running: list[RankState], steps_per_s: float) -> dict[int, str]:
     usual_step = _usual_step(running)
     lags = {rank.rank: usual_step - rank.step for rank in running if rank.step is not None}
-    least = max(2, STEPS_BEHIND_SHARE * usual_step)
+    least = max(2, STEPS_BEHIND_SHARE * usual_step, NEWS_DELAY_S * steps_per_s)
     slow = {number: lag for number, lag in lags.items() if lag > least}
     return {number: f"straggler: {lag} steps behind" for number, lag in slow.items()}
 

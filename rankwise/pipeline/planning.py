@@ -20,6 +20,7 @@ from rankwise.execution.planning import Invocation, launcher_of, make_job
 from rankwise.job import Run
 from rankwise.pipeline.config import compose_step, workflow_of
 from rankwise.pipeline.steps import StepSettings, dataset_name, read_steps
+from rankwise.report import first_page
 from rankwise.results.files import write_json
 from rankwise.results.layout import PipelineDir
 from rankwise.results.pipeline import PipelineRecord, Step
@@ -47,6 +48,7 @@ class PlannedPipeline:
                 freeze_code = functools.partial(invocation.freeze_code, results=self.dir.path)
                 directory = submit.create_run(request, request.job.config["cluster"]["launcher"], token, freeze_code)
                 claims.enter_context(directory.released_on_error())
+            first_page.write(self.dir.report, "pending")
             write_json(self.dir.record, self.record)
             for step in self.record.steps:
                 self.dir.outputs(step.name).mkdir(exist_ok=True)

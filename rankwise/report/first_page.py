@@ -11,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 LAST_LINE = "<!-- Written by rankwise. -->\n"
 """Ends each of our pages. A program may write a report.html of its own into the run directory."""
+_WORDS = {"pending": "has been submitted", "running": "is running"}
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -19,8 +20,8 @@ _PAGE = """<!doctype html>
 <meta http-equiv="refresh" content="10">
 <title>{name}: {state}</title>
 <body style="font: 15px/1.5 system-ui, sans-serif; margin: 24px 20px; overflow-wrap: anywhere">
-<h1>{name} is {state}</h1>
-<p>This page fills in once ranks are running, and is then rewritten about once a minute.</p>
+<h1>{name} {words}</h1>
+<p>This page fills in within a minute of the start, and is then rewritten about once a minute.</p>
 </body>
 </html>
 """
@@ -33,7 +34,7 @@ def is_ours(report: Path) -> bool:
 
 def write(report: Path, state: Literal["pending", "running"]) -> None:
     """Write the page for the run, sweep or pipeline whose report is at `report`. A failure is only logged."""
-    page = _PAGE.format(name=html.escape(report.parent.name), state=state) + LAST_LINE
+    page = _PAGE.format(name=html.escape(report.parent.name), state=state, words=_WORDS[state]) + LAST_LINE
     try:
         write_atomically(report, page.encode(errors="replace"))
     except OSError as error:

@@ -1,12 +1,14 @@
 """Sums up a group of runs, which is a sweep or a pipeline. This is the one place that tells the two apart for that."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.diagnosis import pipelines, sweeps
+from rankwise.errors import Refused
 from rankwise.report import pipeline as pipeline_report
 from rankwise.report import sweep as sweep_report
 from rankwise.results import index
@@ -17,6 +19,7 @@ from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
+REFRESH_EVERY_S = 50
 _UNFINISHED = ("running", "pending")
 
 
@@ -62,6 +65,18 @@ def conclude(path: Path) -> Overview:
             return current
 
 
+def refresh_if_due(path: Path) -> None:
+    """Rewrite an unfinished group's report, unless another process has done so in the last minute."""
+    report = index.group_dir(path).report
+    try:
+        if time.time() - report.stat().st_mtime < REFRESH_EVERY_S:
+            return
+        report.touch()  # So that the group's other runs leave it to this one.
+        conclude(path)
+    except (Refused, OSError) as error:
+        logger.debug("%s is not brought up to date: %s", report, error)
+
+
 def _title(counts: Counter[str]) -> str | None:
     state = index.state_of_group(counts)
     return state.upper() if state in _UNFINISHED else None
@@ -72,7 +87,7 @@ def _of_sweep(sweep: SweepDir) -> Overview:
     verdict = sweeps.judge_sweep(sweep, standings)
     counts = Counter(row.state for row in standings.rows)
     table = sweep_report.as_text(standings)
-    return Overview(counts, verdict, table, lambda: sweep_report.write(sweep, standings, verdict))
+    return Overview(counts, verdict, table, lambda: sweep_report.write(sweep, standings, verdict, _title(counts)))
 
 
 def _of_pipeline(pipeline: PipelineDir) -> Overview:

@@ -5,7 +5,8 @@ import sys
 import time
 
 from rankwise.formatting import duration
-from rankwise.report import page
+from rankwise.report import groups, page
+from rankwise.results import index
 from rankwise.results.files import read_record
 from rankwise.results.layout import RunDir
 from rankwise.results.usage import Moment, UsageRecord
@@ -13,11 +14,13 @@ from rankwise.results.verdict import Verdict
 
 
 def write(run: RunDir) -> None:
-    """Write the page from what the run directory holds now."""
+    """Write the page from what the run directory holds now, and that of its sweep or pipeline if that is due."""
     usage = read_record(run.attempts()[-1].usage, UsageRecord)
     written = f"This page was written at {time.strftime('%H:%M:%S %Z')}, and is rewritten about once a minute."
     progress = Verdict(kind="none", summary=_summary(usage.latest if usage else None), notes=[written])
     page.write_report(run, progress, is_live=True)
+    if index.is_group(run.path.parent):
+        groups.refresh_if_due(run.path.parent)
 
 
 def _summary(moment: Moment | None) -> str:

@@ -140,10 +140,11 @@ def _final_grid(evidence: Evidence, culprits: set[int]) -> dict[str, list[Cell]]
 
 
 def _live_grid(evidence: Evidence, usage: UsageRecord | None) -> dict[str, list[Cell]]:
-    ranks = usage.latest.ranks if usage else []
-    notes = outliers(ranks, set(slow_ranks(read_timings(evidence.attempt))))
+    if usage is None:
+        return {}
+    notes = outliers(usage.latest, set(slow_ranks(read_timings(evidence.attempt))))
     grid: dict[str, list[Cell]] = defaultdict(list)
-    for rank in ranks:
+    for rank in usage.latest.ranks:
         grid[rank.host].append(_live_cell(rank, notes.get(rank.rank)))
     return grid
 

@@ -42,8 +42,8 @@ def _not_a_formula(cell: str) -> str:
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not is_number else cell
 
 
-def write(sweep: SweepDir, standings: Standings, verdict: Verdict) -> None:
-    """Write the sweep's results.csv and report.html."""
+def write(sweep: SweepDir, standings: Standings, verdict: Verdict, title: str | None = None) -> None:
+    """Write the sweep's results.csv and report.html. `title` stands in for the headline while trials are unfinished."""
     text = io.StringIO()
     csv.writer(text).writerows([map(_not_a_formula, row) for row in table(standings, digits=12)])
     write_atomically(sweep.table, text.getvalue().encode(errors="replace"))
@@ -54,4 +54,12 @@ def write(sweep: SweepDir, standings: Standings, verdict: Verdict) -> None:
         by_trial[f"{row.trial.dir}: {row.trial.label}"] = charts.curves(history, "step", names)
     drawn = [charts.chart(name, "step", {label: own[name] for label, own in by_trial.items()}) for name in names]
     curves = [chart for chart in drawn if chart]
-    write_page(sweep.report, "sweep.html", name=sweep.path.name, verdict=verdict, table=table(standings), charts=curves)
+    write_page(
+        sweep.report,
+        "sweep.html",
+        name=sweep.path.name,
+        title=title,
+        verdict=verdict,
+        table=table(standings),
+        charts=curves,
+    )

@@ -19,6 +19,7 @@ from rankwise.execution.planning import Invocation, launcher_of, make_job
 from rankwise.execution.store import RunStore
 from rankwise.execution.submit import AddFiles, new_token
 from rankwise.job import Job
+from rankwise.report import first_page
 from rankwise.results.files import write_json
 from rankwise.results.layout import SweepDir
 from rankwise.results.sweep import SweepRecord, Trial
@@ -81,6 +82,7 @@ class PlannedSweep:
                     _share_code(first, request)
                 add_files(request)
                 RunStore(request.run).create(request.job, self.record.launcher, self.submission.token)
+            first_page.write(self.dir.report, "pending")
             write_json(self.dir.record, self.record)
 
     def extend(self, planned: list[tuple[Trial, Job]], add_files: AddFiles) -> "PlannedSweep":

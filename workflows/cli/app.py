@@ -56,6 +56,18 @@ def status(
 
 
 @app.command()
+def top(
+    run: Run = "latest",
+    as_json: Annotated[bool, typer.Option("--json", help="Print one snapshot as JSON, and exit.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Print one screen, and exit.")] = False,
+) -> None:
+    """Watch a run: its step, loss and rate, and what each rank uses."""
+    from workflows.cli import top
+
+    top.show(run, as_json=as_json, once=once)
+
+
+@app.command()
 def logs(
     run: Run = "latest",
     rank: Annotated[list[int] | None, typer.Option("--rank", "-r", help="This rank's. May be repeated.")] = None,

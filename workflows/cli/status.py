@@ -141,12 +141,22 @@ def _show_run(run: RunDir, facts: Facts) -> None:
         ["started", time.ctime(facts["created"])],
         ["attempts", str(facts["attempts"])],
         ["metrics", ", ".join(f"{name} {_number(value)}" for name, value in numbers.items())],
+        *(_live_rows(run) if facts["state"] == "running" else []),
     ]
     print(render.columns([row for row in rows if row[1]]))
     if facts["verdict"]:
         verdict = schema.load(Verdict, facts["verdict"])
         accounting.add_time(verdict, run)
         print(f"\n{render.render(verdict, shown(run.report))}")
+
+
+def _live_rows(run: RunDir) -> list[list[str]]:
+    """Return the rows on a running job's progress and use."""
+    from rankwise.execution.live import LiveRun
+    from workflows.cli import top_screen
+
+    snapshot = LiveRun(run).snapshot()
+    return [["now", top_screen.times(snapshot)], ["use", top_screen.mean_use(snapshot, run.path)]]
 
 
 def _number(value: float) -> str:

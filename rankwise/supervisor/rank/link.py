@@ -40,7 +40,7 @@ def run_dir() -> RunDir | None:
 
 def supervised_rank() -> int:
     """Return the rank that this process is, or descends from. RANK itself may be hidden or changed by the user."""
-    return int(os.environ.get("RANKWISE_RANK") or os.environ.get("RANK", 0))
+    return int(os.environ.get("RANKWISE_RANK") or os.environ.get("RANK", "0"))
 
 
 def rank_dir() -> RankDir | None:
