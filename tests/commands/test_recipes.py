@@ -9,26 +9,18 @@ import re
 import pytest
 import yaml
 from harness import ROOT, Run
+from pages import follow_page, write_files_of
 
 PAGE = (ROOT / "docs/recipes.md").read_text()
 RECIPES = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])
 
 
-def blocks(title):
-    return re.findall(r"^```(\w*)\n(.*?)^```$", RECIPES[title], re.MULTILINE | re.DOTALL)
-
-
 def follow(title, machine, env=None):
     """Write the files up to and including this recipe's, run its commands, and return what they printed."""
     titles = list(RECIPES)
-    for earlier in titles[: titles.index(title) + 1]:
-        for _, text in blocks(earlier):
-            if named := re.match(r"# ([\w/-]+\.\w+)\n", text):
-                machine.script(text, named[1])
-    commands = "".join(text for language, text in blocks(title) if language == "sh")
-    done = machine.command("bash", "-e", "-c", commands, env=env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
+    for earlier in titles[: titles.index(title)]:
+        write_files_of(RECIPES[earlier], machine)
+    return follow_page(RECIPES[title], machine, env)
 
 
 def test_every_recipe_has_a_test():
