@@ -29,6 +29,7 @@
 /* These are null where the process lacks them. */
 extern int MPI_Initialized(int *answer) __attribute__((weak));
 extern int MPI_Finalized(int *answer) __attribute__((weak));
+extern int Py_IsInitialized(void) __attribute__((weak));
 #pragma weak on_exit
 #pragma weak dlopen
 #pragma weak dlsym
