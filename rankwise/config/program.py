@@ -4,6 +4,7 @@ import ast
 import codecs
 import functools
 import importlib.machinery
+import logging
 import os
 import re
 import shutil
@@ -13,13 +14,18 @@ from pathlib import Path
 from rankwise.config import executables
 from rankwise.errors import Refused, exists, nearest
 
+logger = logging.getLogger(__name__)
+
 MOST_FILES = 200
+_NAMES_OF_OUR_PYTHON = ("python", "python3", f"python3.{sys.version_info.minor}")
 LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands.launch")
 
 
 def python_command(command: list[str]) -> list[str]:
     """Return the user's command, less a leading `python` that only says what a rank does anyway."""
     if command and is_our_python(command[0]):
+        if command[0] not in _NAMES_OF_OUR_PYTHON and not shutil.which(command[0]):
+            logger.warning("%s does not exist here, so %s runs the program.", command[0], sys.executable)
         rest = command[2:] if command[1:2] == ["-u"] else command[1:]
         if not rest or rest[0] == "-m" or _is_script(rest[0]):
             command = rest
@@ -28,7 +34,7 @@ def python_command(command: list[str]) -> list[str]:
 
 def names_python_program(command: list[str]) -> bool:
     """Return whether a command is a Python script or module by its words alone, which every host reads alike."""
-    if command[0] in ("python", "python3", sys.executable):
+    if command[0] in (*_NAMES_OF_OUR_PYTHON, sys.executable):
         command = command[2:] if command[1:2] == ["-u"] else command[1:]
     if command[:1] == ["-m"]:
         return "".join(command[1:2]) not in LAUNCHER_MODULES
@@ -53,7 +59,7 @@ def is_our_python(name: str) -> bool:
     """
     if not is_python_name(name):
         return False
-    if name in ("python", "python3", f"python3.{sys.version_info.minor}"):
+    if name in _NAMES_OF_OUR_PYTHON:
         return True
     found = shutil.which(name)
     if found is None:

@@ -148,14 +148,14 @@ def _read_attempt(attempt: AttemptDir) -> _Attempt | None:
     ranks_started = first.get("started")
     steps = None
     if ranks_started is not None:
-        steps = read_steps(attempt.rank(0), ranks_started, record.ended)
+        steps = read_steps(attempt.logging_rank(), ranks_started, record.ended)
     ended = record.ended or max(latest, steps.marks[-1].time if steps else latest)
     ranks_ended = min(first.get("failure", ended), first.get("stop", ended))
     kept_its_work = _kept_its_work(attempt, record)
     if kept_its_work and ranks_started is not None:
         ranks_ended = _last_exit(attempt, ranks_started, ended)
     if ranks_started is not None and steps is None:
-        steps = estimate_steps(attempt.rank(0), ranks_started, ranks_ended)
+        steps = estimate_steps(attempt.logging_rank(), ranks_started, ranks_ended)
     interruption = record.interruption.kind if record.interruption else None
     return _Attempt(
         number=attempt.number,

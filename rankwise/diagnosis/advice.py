@@ -49,6 +49,12 @@ _WATCHDOG = r"collective operation timeout|dump signal due to|timed out in block
 # The first that fits is given. Each kind ends with one that fits every program.
 _ADVICE = [
     _Advice(
+        ("import_error",),
+        _LOOK + "  # run ldd on the program on {host}; a module that it needs goes in cluster.setup",
+        "run ldd on the program on {host}, and install the missing library there or load its module",
+        pattern=r"error while loading shared libraries",
+    ),
+    _Advice(
         ("missing_file",),
         _LOOK + "  # check the image and its mounts on {host}",
         "check that the container's image, and each path that it mounts, exist on {host}",

@@ -25,7 +25,7 @@ def add_divergence(verdict: Verdict, evidence: Evidence) -> None:
 
 def _origin(attempt: AttemptDir, found: Divergence, ranks: list[int]) -> tuple[Divergence, list[int]]:
     """Follow a divergence back through the attempts that had it from their first step, as they resumed with it."""
-    first_step = next(read_lines(attempt.rank(0).steps, step=int), {}).get("step")
+    first_step = next(read_lines(attempt.logging_rank().steps, step=int), {}).get("step")
     previous = AttemptDir(attempt.path.parent, attempt.number - 1)
     record = read_record(previous.record, AttemptRecord)
     if found.step != first_step or record is None or record.divergence is None or record.divergence.step >= found.step:

@@ -64,7 +64,10 @@ def _chose_to_handle(pid: int, number: int) -> bool:
     """Return whether a process handles a signal in particular.
 
     bash with a trap on EXIT catches every fatal signal, and still dies of it. Nothing else has a use for SIGVTALRM.
+    Java uses SIGUSR2 among its own threads, and may crash if it comes from outside.
     """
+    if number == signal.SIGUSR2 and linux.program_name(pid) == "java":
+        return False
     return linux.handles(pid, number) and not linux.handles(pid, signal.SIGVTALRM)
 
 
