@@ -35,7 +35,12 @@ class LocalLauncher(ProcessLauncher):
     runs_here = True
 
     def resolve(self, cluster: Cluster) -> int:
-        elsewhere = {"hosts": cluster.hosts, "hostfile": cluster.hostfile, "nodes": (cluster.nodes or 1) > 1}
+        elsewhere = {
+            "hosts": cluster.hosts,
+            "hostfile": cluster.hostfile,
+            "nodes": (cluster.nodes or 1) > 1,
+            "spare_nodes": cluster.spare_nodes,
+        }
         for key, is_set in elsewhere.items():
             if is_set:
                 raise Refused(

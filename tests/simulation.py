@@ -51,6 +51,15 @@ class SimulatedAllocation(Allocation):
         self.scheduler, self.job = scheduler, job
         self.job_id, self.restarts, self.requeues = job.id, job.restarts, scheduler.requeues
 
+    @property
+    def restarts_in_place(self):
+        return self.scheduler.restarts_in_place
+
+    def lost_hosts(self, give_up):
+        if self.requeues and (self.scheduler.is_down or self.job.told_to_stop):
+            raise Refused("no step can start here.")
+        return set()
+
     def place(self, job, avoid):
         return LaunchSpec([], one_host=True)
 
@@ -63,8 +72,10 @@ class SimulatedAllocation(Allocation):
 class Scheduler(Launcher):
     detaches = True
 
-    def __init__(self, requeues=True):
+    def __init__(self, requeues=True, restarts_in_place=False):
+        """Slurm's way is both. Without a queue, every restart is in place."""
         self.requeues = requeues
+        self.restarts_in_place = restarts_in_place or not requeues
         self.jobs = []
         self.is_down = False
         self.submitters = set()

@@ -66,7 +66,14 @@ def _records(run: RunDir) -> list[Path]:
     if was_logged or not read_tail(run.metrics, 1):
         paths.append(run.metrics)
     for attempt in run.attempts():
-        paths += [attempt.record, attempt.events, attempt.verdict, attempt.launcher_log, attempt.collected]
+        paths += [
+            attempt.record,
+            attempt.events,
+            attempt.verdict,
+            attempt.launcher_log,
+            attempt.spares_log,
+            attempt.collected,
+        ]
         for host in sorted(attempt.nodes.glob("*")):
             node = attempt.node(host.name)
             paths += [node.facts, node.staging, node.delivery_log]
@@ -187,9 +194,8 @@ def differing_versions(run: RunDir) -> list[str]:
 
     attempts = run.attempts()
     nodes = sorted(attempts[-1].nodes.glob("*")) if attempts else []
-    facts: dict[str, Any] = {}
-    if nodes:
-        facts = read_json(attempts[-1].node(nodes[0].name).facts) or {}
+    surveys = (read_json(attempts[-1].node(node.name).facts) for node in nodes)  # A spare has none.
+    facts: dict[str, Any] = next(filter(None, surveys), {})
     there = {"Python": facts.get("python"), **facts.get("packages", {})}
     here = {"Python": platform.python_version(), **installed_versions()}
     differing = [name for name, version in there.items() if version and here.get(name) != version]

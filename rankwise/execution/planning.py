@@ -251,6 +251,8 @@ def _launched_size(launcher: Launcher, workflow: Workflow, cluster: Cluster) -> 
 def _attached_size(size: int, cluster: Cluster, run: Run) -> int:
     if run.max_restarts:
         raise Refused("run.max_restarts needs a launch of our own, and this job was started by yours. Remove it.")
+    if cluster.spare_nodes:
+        raise Refused("cluster.spare_nodes needs a launch of our own, and this job was started by yours. Remove it.")
     if cluster.ranks_per_node:
         nodes = cluster.nodes or size // cluster.ranks_per_node
         if size != nodes * cluster.ranks_per_node:

@@ -84,9 +84,9 @@ class Lifecycle(RuleBasedStateMachine):
     def record(self):
         return read_record(self.run.record, RunRecord)
 
-    @initialize(requeues=st.booleans(), others=meanwhile)
-    def submit(self, requeues, others):
-        self.scheduler = simulation.Scheduler(requeues)
+    @initialize(requeues=st.booleans(), in_place=st.booleans(), others=meanwhile)
+    def submit(self, requeues, in_place, others):
+        self.scheduler = simulation.Scheduler(requeues, in_place)
         simulation.install(self.patches, self.scheduler)
         submission, _ = simulation.create(self.run.path, max_restarts=2)
         self.others_act(others)
