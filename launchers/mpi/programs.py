@@ -43,7 +43,9 @@ def mpirun_for(cluster: Cluster) -> str | None:
     if name != "mpirun" or wanted is None or not cluster.mpi:
         return _find(name)
     library = Path(cluster.mpi_library or "")
-    beside_library = [str(folder / "bin" / name) for folder in library.parents[1:3]] if library.is_absolute() else []
+    # ldd may say /lib for /usr/lib, and Open MPI refuses to be started as /bin/mpirun.
+    prefixes = library.resolve().parents[1:3] if library.is_absolute() else []
+    beside_library = [str(prefix / "bin" / name) for prefix in prefixes]
     candidates = [*map(shutil.which, beside_library), _find(name), shutil.which(name), _find(f"{name}.{wanted}")]
     return next((found for found in candidates if found and family(found) == wanted), None)
 
