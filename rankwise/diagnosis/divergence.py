@@ -19,7 +19,10 @@ def add_divergence(verdict: Verdict, evidence: Evidence) -> None:
         verdict.summary = verdict.evidence[0] = found.text
         return
     found, ranks = _origin(evidence.attempt, found, ranks)
-    note = f"The {found.text}, first on {name_ranks(ranks)}. watch.nonfinite=fail would have ended the job."
+    who = name_ranks(ranks)
+    if found.inner_rank is not None and len(ranks) == 1:
+        who = f"inner rank {found.inner_rank}"
+    note = f"The {found.text}, first on {who}. watch.nonfinite=fail would have ended the job."
     verdict.notes.insert(0, note)
 
 

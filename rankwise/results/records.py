@@ -89,6 +89,8 @@ class Divergence:
     name: str
     step: int
     """The first step at which it was not finite."""
+    inner_rank: int | None = None
+    """Behind a launcher such as torchrun, the one process that had it at that step."""
 
     @property
     def text(self) -> str:

@@ -7,7 +7,7 @@ import signal
 import sys
 
 import pytest
-from harness import PROGRAMS, Run, wait_until_busy
+from harness import PROGRAMS, Run, wait_for, wait_until_busy
 
 slow = pytest.mark.slow
 COMMANDS = {
@@ -110,6 +110,34 @@ def test_a_resumable_job_saves_and_goes_on_with_nothing_shared(login, testbed, f
     wait_until_busy(started.run, ranks=2)
     started.process.send_signal(signal.SIGUSR2)
     assert_stopped_and_went_on(started.finish(), "time_limit")
+
+
+@slow
+@pytest.mark.parametrize("framework", ["lightning", "hugging_face"])
+def test_a_nan_is_reported_behind_torchrun(local, framework):
+    run = local.run("run", "--", "torchrun", "--standalone", "--nproc-per-node=2", *COMMANDS[framework], "nan")
+    assert run.status == 0 and "since step 6, first on inner rank 1." in run.verdict["notes"][0]
+    assert [row["step"] for row in run.metrics] == STEPS
+
+
+@slow
+@pytest.mark.parametrize(
+    ("framework", "ranks", "launcher"),
+    [
+        ("lightning", 2, "python"),
+        ("hugging_face", 1, "torchrun --standalone --nproc-per-node=2"),
+    ],
+)
+def test_a_resumable_job_saves_and_goes_on_behind_a_wrapper(local, framework, ranks, launcher):
+    line = f"{launcher} {shlex.join(map(str, COMMANDS[framework]))} wait; true"
+    started = local.start("run", f"cluster.ranks_per_node={ranks}", "run.resumable=true", "--", "bash", "-c", line)
+    wait_for(lambda: (started.run.log(0) + started.run.log(1)).count("waiting") == 2)
+    started.process.send_signal(signal.SIGUSR2)
+    run = started.finish()
+    assert (run.status, run.record["attempts"]) == (0, 2)
+    assert "finished" not in run.log(0) and "finished at step 24" in run.log(0, attempt=2)
+    assert min(steps_with(Run(run.dir / "attempts/2/ranks/0"), "loss")) > 3
+    assert steps_with(run, "loss") == STEPS
 
 
 @slow

@@ -116,10 +116,12 @@ class Monitor:
         else:
             del self._divergences[status.rank]
         first = record.divergence = min(self._divergences.values(), key=lambda found: found.step, default=None)
-        record.diverged_first = sorted(rank for rank, found in self._divergences.items() if found == first)
         if first is None:
+            record.diverged_first = []
             self._say("warning", "The values that were NaN or Inf are finite again.")
-        elif not had_diverged:
+            return
+        record.diverged_first = sorted(rank for rank, found in self._divergences.items() if found.step == first.step)
+        if not had_diverged:
             self._say("warning", f"On rank {status.rank}, {first.text}.")
 
     def note_staging_error(self, error: StagingFailure) -> None:

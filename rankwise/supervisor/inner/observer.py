@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwise.results.files import append_line, write_atomically
 from rankwise.results.layout import RankDir
-from rankwise.results.records import ErrorRecord, ExitRecord
+from rankwise.results.records import Divergence, ErrorRecord, ExitRecord
 from rankwise.supervisor import linux, stacks
 from rankwise.supervisor.activity import Activity
 from rankwise.supervisor.child import RankProcess
@@ -111,7 +111,16 @@ class WrapperObserver(RankObserver):
         self.progress = Progress(step=max(running_steps or steps[-1:], default=self.progress.step), logged=logged)
         self.listening = any(member.listening for member in self._running())
         self.record.interrupted |= any(member.record.interrupted for member in self._members)
-        self.divergence = next((member.divergence for member in reversed(self._members) if member.divergence), None)
+        self.divergence = self._earliest_divergence()
+
+    def _earliest_divergence(self) -> Divergence | None:
+        """Return the divergence that began first, with its inner rank if only one had it then."""
+        found = [(member.divergence, member.process.rank) for member in self._members if member.divergence]
+        if not found:
+            return None
+        first, inner_rank = min(found, key=lambda pair: pair[0].step)
+        is_alone = sum(divergence.step == first.step for divergence, _ in found) == 1
+        return dataclasses.replace(first, inner_rank=inner_rank if is_alone else None)
 
     def _look_if_one_timed_out(self) -> None:
         """Take stacks as soon as an inner rank gives up waiting. Its launcher is about to end the one it waited for."""
