@@ -15,11 +15,9 @@ from rankwise.console.output import show_verdict
 from rankwise.errors import Refused
 from rankwise.execution import conclusion, own_records, reconcile, registry, restart_policy
 from rankwise.execution.attempt import AttemptRunner
-from rankwise.execution.host_choice import HostChoice
 from rankwise.execution.interfaces import Allocation, Ending, JobRef, JobStatus, LaunchSpec, NoAnswer
-from rankwise.execution.next_attempt import NextAttempt
+from rankwise.execution.recovery import Recovery
 from rankwise.execution.signals import Signals
-from rankwise.execution.spares import SpareStaging
 from rankwise.execution.store import RecordUnreadable, RunStore, is_current
 from rankwise.job import Job
 from rankwise.log import log_to_stderr
@@ -55,11 +53,7 @@ class Controller:
         self._signals = signals
         self._on_verdict = on_verdict
         self._attempt: AttemptDir | None = None
-        self._hosts = HostChoice(allocation)
-        self._last_hosts: list[str] = []
-        self._next_attempt = NextAttempt(self._hosts)
-        self._spares = SpareStaging()
-        self._could_restart = False
+        self._recovery = Recovery(store.run, allocation)
 
     def run_attempts(self, job: Job | None = None) -> None:
         """Run one attempt after another, for as long as the next is to start here. `job` defaults to the stored one."""
@@ -69,8 +63,7 @@ class Controller:
             return
         try:
             job = job or Job.load(self._run)
-            self._review_history(job)
-            spec: LaunchSpec | None = self._hosts.place(job)
+            spec: LaunchSpec | None = self._recovery.place_first(job, _patiently(self._store.read))
         except Refused as error:
             self._finish_unstarted(Ending(f"the job could not be started: {error}"))
             return
@@ -78,7 +71,7 @@ class Controller:
             while spec and (attempt := self.begin_attempt()):
                 spec = self._run_attempt(job, attempt, spec)
         finally:
-            self._end_preparations()
+            self._recovery.close()
 
     def take_over(self) -> bool:
         """Return whether this job is to run the run. An attempt that it lost before a requeue is judged first."""
@@ -110,10 +103,10 @@ class Controller:
         verdict = conclusion.store_verdict(self._run)
         decision = restart_policy.decide_for(job, self._run, record, verdict)
         try:
-            if decision.again and (spec := self._place_restart(job, decision)):
+            if decision.again and (spec := self._place_restart(job, record, decision)):
                 self._announce(verdict, decision)
                 return spec
-            self._end_preparations()
+            self._recovery.close()
             conclusion.publish_metrics(self._run)
             if decision.again and self._allocation.requeues:
                 self._announce(verdict, decision)
@@ -121,12 +114,12 @@ class Controller:
                 return None
         except Refused as error:
             verdict.notes.append(f"It cannot be restarted: {error}")
-            self._end_preparations()
+            self._recovery.close()
             conclusion.publish_metrics(self._run)
         self._finish(verdict)
         return None
 
-    def _place_restart(self, job: Job, decision: restart_policy.Decision) -> LaunchSpec | None:
+    def _place_restart(self, job: Job, record: RunRecord, decision: restart_policy.Decision) -> LaunchSpec | None:
         """Return how to start the next attempt here, or None if it cannot be here. `decision.why` gains the details.
 
         Raises:
@@ -139,57 +132,31 @@ class Controller:
             self._signals.forget_warnings()
         elif decision.allocation_is_ending or self._signals.warned:
             return None
-        self._hosts.failed.update(decision.just_failed)
-        self._review_history(job)
+
+        def give_up() -> bool:
+            return bool(self._signals.ending) or self._store.cancel_is_requested()
+
         try:
-            spec = self._hosts.place(job)
-            if not self._next_attempt.is_waiting_for(spec):  # A standby needs no scheduler.
-                self._hosts.ask_for_lost_hosts(lambda: bool(self._signals.ending) or self._store.cancel_is_requested())
-                spec = self._hosts.place(job)
+            spec = self._recovery.place_restart(job, record, decision.just_failed, give_up)
         except Refused as error:
             if not allocation.requeues:
                 raise
             decision.why += f" The job goes back in the queue, as {error}"
             return None
-        decision.why += _describe_swap(self._last_hosts, spec.expected_hosts)
+        decision.why = f"{decision.why} {self._recovery.describe_swap(spec)}".rstrip()
         return spec
-
-    def _review_history(self, job: Job) -> None:
-        """Take in what the attempts so far say of the hosts, and of the restarts that are left."""
-        history = restart_policy.outcomes(job, self._run.attempts(), _patiently(self._store.read))
-        self._hosts.suspects = restart_policy.suspect_hosts(history)
-        self._could_restart = self._allocation.restarts_in_place and restart_policy.could_restart(job, history)
-
-    def _prepare_restart(self, job: Job, spec: LaunchSpec, runner: AttemptRunner) -> None:
-        """Look after the standby and the spares, while an attempt runs. A fault in that only makes a restart slower."""
-        is_forked = any(command.start for command in spec.commands)  # A fork server has the imports done already.
-        if not self._could_restart or spec.attached or is_forked:
-            return
-        try:
-            self._next_attempt.tend(job, runner.hub)
-            self._spares.tend(job, spec, runner.hub)
-        except Exception:
-            logger.exception("A restart is no longer prepared for in this attempt.")
-            self._could_restart = False
-        runner.leave_running(self._next_attempt.pids | self._spares.pids)
-
-    def _end_preparations(self) -> None:
-        self._next_attempt.close()
-        self._spares.close()
 
     def _run_attempt(self, job: Job, attempt: AttemptDir, spec: LaunchSpec) -> LaunchSpec | None:
         own_records.remember(self._run, attempt)
-        self._last_hosts = spec.expected_hosts
-        self._spares.give_way_to(spec)
-        with AttemptRunner(job, self._run, attempt, spec, self._signals, self._next_attempt.take(spec)) as runner:
+        with AttemptRunner(job, self._run, attempt, spec, self._signals, self._recovery.begin(spec)) as runner:
             runner.start()
-            load_ahead = conclusion.load_ahead_of_a_failure if self._could_restart else conclusion.load_ahead
+            load_ahead = conclusion.load_ahead_of_a_failure if self._recovery.could_restart else conclusion.load_ahead
             threading.Thread(target=load_ahead, daemon=True).start()
             with self._allocation.offering(runner.hub.ticket.encode()):
                 runner.wait(
                     self._store.cancel_is_requested,
                     self._allocation.is_abandoned,
-                    lambda: self._prepare_restart(job, spec, runner),
+                    lambda: self._recovery.tend(job, spec, runner),
                 )
             try:
                 runner.record.interruption = self._interruption(runner)
@@ -259,14 +226,6 @@ class Controller:
             append_line(self._attempt.events, event)
         except OSError as error:
             logger.debug("The restart could not be added to the timeline: %s", error)
-
-
-def _describe_swap(before: list[str], after: list[str]) -> str:
-    """Return a sentence, with a space before it, on the hosts that a restart has swapped. It is empty if none."""
-    joining, leaving = sorted(set(after) - set(before)), sorted(set(before) - set(after))
-    if not (joining and leaving):
-        return ""
-    return f" It runs on {', '.join(joining)} in place of {', '.join(leaving)}."
 
 
 def _patiently(action: Callable[..., T], *arguments: object) -> T:
