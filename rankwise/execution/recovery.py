@@ -10,8 +10,9 @@ from rankwise.execution.interfaces import Allocation, LaunchSpec
 from rankwise.execution.next_attempt import NextAttempt, Standby
 from rankwise.execution.spares import SpareStaging
 from rankwise.job import Job
-from rankwise.results.layout import RunDir
-from rankwise.results.records import RunRecord
+from rankwise.results.files import read_json, read_record
+from rankwise.results.layout import AttemptDir, RunDir
+from rankwise.results.records import AttemptRecord, RunRecord
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class Recovery:
         """Return how to start the attempt after one that has been judged.
 
         Args:
-            job: The job.
+            job: The job. Its staging plan is told which copies of the data are in use.
             record: Its run's record.
             failed_hosts: The hosts that failed in the last attempt.
             give_up: Asked while the scheduler does not answer.
@@ -54,6 +55,8 @@ class Recovery:
         """
         self._hosts.failed.update(failed_hosts)
         self._review_history(job, record)
+        if job.staging.datasets:
+            job.staging.keys_in_use.update(_staged_keys(self._run.attempt(record.attempts)))
         spec = self._hosts.place(job)
         if self._next_attempt.is_waiting_for(spec):  # A standby needs no scheduler.
             return spec
@@ -96,3 +99,13 @@ class Recovery:
         history = restart_policy.outcomes(job, self._run.attempts(), record)
         self._hosts.suspects = restart_policy.suspect_hosts(history)
         self.could_restart = self._allocation.restarts_in_place and restart_policy.could_restart(job, history)
+
+
+def _staged_keys(attempt: AttemptDir) -> dict[str, str]:
+    """Return the content key of each dataset that an attempt's ranks had, or none if they never got their data."""
+    record = read_record(attempt.record, AttemptRecord)
+    for host in filter(None, record.hosts if record else []):
+        staging = read_json(attempt.node(host).staging) or {}
+        if "datasets" in staging:
+            return {name: dataset["key"] for name, dataset in staging["datasets"].items()}
+    return {}

@@ -82,7 +82,7 @@ def _stage(
                 step(stager)
             stager.seconds += time.monotonic() - started
 
-    for_each_dataset(DatasetStager.locate)
+    for_each_dataset(lambda stager: stager.locate(plan.keys_in_use.get(stager.name)))
     require_found([stager.locator for stager in stagers], group.hosts)
     # All that is cached is pinned first, so that making room for one dataset never evicts another.
     for_each_dataset(DatasetStager.check_caches)

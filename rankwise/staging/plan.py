@@ -50,6 +50,8 @@ class Plan:
 
     datasets: dict[str, Dataset] = field(default_factory=dict)
     settings: Settings = field(default_factory=Settings)
+    keys_in_use: dict[str, str] = field(default_factory=dict)
+    """After a restart in place: by dataset, the content key of the copy that the last attempt had."""
 
 
 def variable(name: str) -> str:

@@ -254,6 +254,24 @@ def test_a_standby_that_is_killed_harms_nothing(local, victim):
     assert (run.status, run.record["attempts"]) == (0, 2)
 
 
+def test_a_restart_goes_on_with_the_staged_data_whatever_became_of_the_source(local):
+    data = local.script("as staged", "data/file.txt").parent
+    script = local.script("""
+        import os, shutil, sys
+        print(open(os.environ["RANKWISE_DATA"] + "/file.txt").read())
+        attempt = os.environ["RANKWISE_ATTEMPT"]
+        if attempt == "1":
+            open("data/file.txt", "w").write("changed since")
+            sys.exit(3)
+        if attempt == "2":
+            shutil.rmtree("data")
+            os.kill(os.getpid(), 9)
+    """)
+    staging = (f"data.source={data}", f"stage.cache_dir={local.folder}/cache")
+    run = local.run("run", "cluster.ranks_per_node=1", "run.max_restarts=2", *staging, "--", script)
+    assert run.status == 0 and [run.log(0, attempt) for attempt in (1, 2, 3)] == ["as staged\n"] * 3
+
+
 def test_an_unused_standby_leaves_nothing(local):
     scratch = local.folder / "tmp"
     scratch.mkdir()

@@ -65,8 +65,14 @@ class DatasetStager:
         self._copies_agree = False
         self._found_own_copy_damaged = False
 
-    def locate(self) -> None:
-        """Find the source. A URL with a checksum is left alone if any node has had it, so that it needs no network."""
+    def locate(self, key_in_use: str | None = None) -> None:
+        """Find the source, unless it is not needed.
+
+        It is left alone if any node still has the copy `key_in_use`, so a restart goes on with the same data, and lists
+        no source. So is a URL with a checksum if any node has had it, which then needs no network.
+        """
+        if key_in_use and self._any_cache_has(key_in_use):
+            return
         if self._is_named_by_checksum and any(self._known_keys()):
             return
         self.locator.locate()
@@ -100,6 +106,15 @@ class DatasetStager:
     @property
     def _is_named_by_checksum(self) -> bool:
         return bool(self.dataset.checksum and scheme(self.dataset.source))
+
+    def _any_cache_has(self, key: str) -> bool:
+        """Pin the intact copies with this key, and return whether there is one. If so, it is the dataset's key."""
+        self.key = key
+        self.meter.begin("checking the cache")
+        self._gather_states()
+        if not any(state.key for state in self._states):
+            self.key = None
+        return self.key is not None
 
     def _version_aliases(self) -> list[str]:
         """Return the names of this version of the source, one for each copy of it."""
@@ -189,7 +204,7 @@ class DatasetStager:
             state = self._states[sender]
             version = Version("", is_directory=True, size=state.size, disk_size=state.disk_size, files=state.files)
         else:
-            if not self.locator.copies:  # It has a checksum, and the entry that some node once had is gone.
+            if not self.locator.copies:  # It was left alone, and the entry that some node had is gone.
                 self.locator.locate()
                 require_found([self.locator], group.hosts)
             sender = self.locator.copies[0].reader
