@@ -2,21 +2,26 @@
 
 import dataclasses
 import functools
+import logging
 import os
 import re
 import signal
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import IO
 
 from rankwise.execution.interfaces import Command
 from rankwise.job import Job
+from rankwise.results.files import append
 from rankwise.supervisor.client import HubClient, HubLost
 from rankwise.supervisor.node_messages import Launch, Report, Request
 from rankwise.supervisor.protocol import HEARTBEAT_S, Ticket
 from rankwise.supervisor.uplink import Uplink, Wakeup
 
 from .shares import Share
+
+logger = logging.getLogger("rankwise.launchers")
 
 RANK_VARIABLE = "RANKWISE_RANK"
 LOST_STATUS = 255
@@ -40,9 +45,11 @@ class ServedSupervisor:
 
     def __init__(self, server: HubClient, launch: Launch, log: str) -> None:
         request = Request(os.urandom(8).hex(), launch)
-        self._link = Uplink(server, "status", request, Report(), Wakeup())
+        self._wakeup = Wakeup()
+        self._link = Uplink(server, "status", request, Report(), self._wakeup)
+        self._is_closed = False
         self._lease_s = launch.lease_s
-        self._log: str | None = log
+        self._log = log
 
     @property
     def is_lost(self) -> bool:
@@ -56,10 +63,11 @@ class ServedSupervisor:
         report = self._link.orders
         if report.started:
             self._link.status.launch = None
-        if report.output and self._log:
-            log, self._log = self._log, None
-            with open(log, "a") as file:
-                file.write(report.output)
+        if report.status is not None and not self._is_closed:
+            self._is_closed = True
+            self._link.close()
+            self._wakeup.close()
+            self._keep(report.output)
         return LOST_STATUS if self.is_lost else report.status
 
     def terminate(self) -> None:
@@ -67,10 +75,13 @@ class ServedSupervisor:
         if self.poll() is None:
             self._link.update(signal=int(signal.SIGTERM))
 
-    def kill(self) -> None:
-        """Send it SIGKILL, unless it has exited."""
-        if self.poll() is None:
-            self._link.update(signal=int(signal.SIGKILL))
+    def _keep(self, output: str) -> None:
+        if not output:
+            return
+        try:
+            append(Path(self._log), output.encode(errors="replace"))
+        except OSError as error:
+            logger.debug("What a supervisor printed is lost: %s", error)
 
     def wait_until_heard_or_lost(self) -> None:
         """Wait until its node has answered, or is lost."""

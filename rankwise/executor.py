@@ -26,7 +26,7 @@ from rankwise.results.layout import RunDir
 from rankwise.results.sweep import Trial
 from rankwise.supervisor.rank import pickled_call
 from rankwise.sweep import running
-from rankwise.sweep.planning import PlannedSweep
+from rankwise.sweep.planning import PlannedSweep, share_equal_parts
 
 Command = Sequence[str | os.PathLike[str]]
 
@@ -104,7 +104,7 @@ class Executor(futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[Any]:
-        """Submit one run for each set of arguments, all at once, as a sweep. On Slurm that is one job array.
+        """Submit one run for each set of arguments, all at once, as a sweep. On Slurm: one job array, or one pack.
 
         Args:
             fn: The function that every rank calls.
@@ -194,6 +194,8 @@ class Executor(futures.Executor):
         trials: list[tuple[Trial, Job]] = []
         for number in range(len(argument_sets)):
             job = make_job(invocation, self._composer.compose(self._chosen, sweep_path, trial=number))
+            if trials:
+                share_equal_parts(trials[-1][1], job)
             trials.append((Trial(str(number), [], {"call": str(number)}), job))
         launcher_of(job).check(job)
         planned = PlannedSweep.of(sweep_path(job.run.dir, job.run.name), trials)

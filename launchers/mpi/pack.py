@@ -26,7 +26,8 @@ def start(submission: Submission) -> Pack:
     Raises:
         Refused: Too few hosts work, or a trial fits on none of them.
     """
-    job, cluster = submission.requests[0].job(submission)
+    job = submission.requests[0].job
+    cluster = cluster_of(job)
     wanted = sweep_of(job).pack_nodes or 1
     slots = hosts.of(Cluster(hosts=cluster.pack_hosts))
     problems = dict(reachability.problems(slots))

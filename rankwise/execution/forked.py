@@ -1,11 +1,13 @@
 """The fork server of a sweep's controllers: `python -m rankwise.execution.forked SOCKET LAUNCHER`.
 
-It does once what each controller would otherwise do for itself: the imports, and compiling the report.
+It does once what each controller would otherwise do for itself: the imports, and compiling the report. A
+controller whose trial has succeeded goes on to another, which halves its cost.
 """
 
 import gc
 import importlib
 import os
+import signal
 import sys
 
 from rankwise import schema
@@ -16,11 +18,13 @@ from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord, ExitRecord, RunRecord
 from rankwise.results.verdict import Verdict
-from rankwise.supervisor import fork_server
+from rankwise.supervisor import fork_server, processes
 from rankwise.supervisor.node_messages import Report
 from rankwise.supervisor.protocol import Status
 
 _IMPORTED_ON_USE = ("filelock", "psutil", "rankwise.code.restore", "rankwise.diagnosis.render")
+MOST_TRIALS = 100
+"""For one controller process, so that nothing which a trial leaves in it can build up."""
 
 
 def main(descriptor: str, launcher: str) -> int:
@@ -31,8 +35,20 @@ def main(descriptor: str, launcher: str) -> int:
     registry.get(launcher)
     conclusion.load_ahead()
     schema.prepare(Job, Cluster, Sweep, RunRecord, AttemptRecord, ExitRecord, Verdict, Status, Report)
-    run_dir, token = fork_server.serve(int(descriptor))
-    return controller.main(RunDir(run_dir), token)
+    for number in fork_server.HELD_SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, lambda *_: None)  # One that comes just after a trial must not kill its controller.
+    order: fork_server.Order | None = fork_server.serve(int(descriptor))
+    trials = 0
+    while order:
+        run_dir, token = order.arguments
+        status = controller.main(RunDir(run_dir), token)
+        signal.pthread_sigmask(signal.SIG_BLOCK, fork_server.HELD_SIGNALS)
+        trials += 1
+        if status or trials == MOST_TRIALS or processes.has_children():
+            return status
+        order = order.take_next()
+    return 0
 
 
 if __name__ == "__main__":

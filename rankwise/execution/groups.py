@@ -1,17 +1,20 @@
 """Follows a group of runs, which is a sweep or a pipeline, on a command line."""
 
+import contextlib
 import logging
+import queue
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent import futures
 from pathlib import Path
+from typing import Any
 
 from rankwise.console.follow import INTERVAL_S
 from rankwise.console.output import show_text, show_verdict
 from rankwise.diagnosis.render import culprits
 from rankwise.execution import follow, registry
 from rankwise.execution.handle import RunHandle, watched
-from rankwise.execution.interfaces import Launcher, Request
+from rankwise.execution.interfaces import JobStatus, Launcher, Request
 from rankwise.execution.store import RunStore
 from rankwise.formatting import shown
 from rankwise.results import index
@@ -19,6 +22,8 @@ from rankwise.results.layout import RunDir
 from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger(__name__)
+
+NEWS_EVERY_S = 0.5
 
 
 def submit_and_follow(
@@ -70,14 +75,28 @@ def _deciding_launcher(requests: Sequence[Request], any_run: RunDir) -> Launcher
 def _follow(launcher: Launcher, live: dict[RunHandle, str], noun: str) -> None:
     """Say how each run ends, and how many the scheduler has in each state."""
     news = follow.SchedulerNews(launcher)
+    ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    for handle in live:
+        handle.add_done_callback(ended.put)
+    next_news = 0.0
     while live:
-        futures.wait(live, INTERVAL_S, futures.FIRST_COMPLETED)
-        for handle in [handle for handle in live if handle.done()]:
+        with contextlib.suppress(queue.Empty):  # No run has ended in this interval.
+            handle = ended.get(timeout=INTERVAL_S)
             _announce_end(live.pop(handle), handle)
-        statuses = [handle.job_status for handle in live if handle.job_status]
-        counts = Counter(status.state for status in statuses if status.state)
-        states = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
-        news.tell(statuses, f"{noun.capitalize()}s: {states}" if states else "")
+        if time.monotonic() >= next_news:  # It takes a look at every run, so not after each.
+            next_news = time.monotonic() + NEWS_EVERY_S
+            statuses = [handle.job_status for handle in live if handle.job_status]
+            news.tell(statuses, _describe(statuses, noun))
+
+
+def _describe(statuses: list[JobStatus], noun: str) -> str:
+    """Return how many runs the scheduler has in each state. Of packed trials it knows only their one job."""
+    known = [status for status in statuses if status.state]
+    if len(known) > 1 and len({status.job_id for status in known}) == 1:
+        return f"Job {known[0].job_id} is {known[0].state}"
+    counts = Counter(status.state for status in known)
+    states = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
+    return f"{noun.capitalize()}s: {states}" if states else ""
 
 
 def _announce_end(label: str, handle: RunHandle) -> None:

@@ -13,6 +13,7 @@ from rankwise.config import overrides, program
 from rankwise.config.arguments import search_path
 from rankwise.config.compose import Composer
 from rankwise.config.interpolation import resolve
+from rankwise.config.sweep import sweep_of
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
 from rankwise.execution import follow, predecessors, reconcile, registry, submit
@@ -164,6 +165,8 @@ def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[
     """Return the job's frozen config with the overrides `words`."""
     config: dict[str, Any] = map_text(schema.untag_keys(job.config), schema.literal)
     config["run"].update(dir=None, dry=False, wait=True)
+    if sweep_of(job).pack_nodes:  # A trial that runs alone has a job of its own.
+        config["sweep"]["pack_nodes"] = config["cluster"]["pack_hosts"] = None
     if launcher_of(job).runs_here:  # An attached job had the shape that its launcher gave it.
         config["cluster"].update(nodes=None, ranks_per_node=job.world_size)
     composer = _composer_for(job, config_dirs)

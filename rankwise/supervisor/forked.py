@@ -65,7 +65,8 @@ def main(descriptor: str, *modules: str) -> None:
     schema.prepare(AttemptDetails, Orders)
     set_by_imports = _preload(descriptor, list(modules))
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
-    arguments = fork_server.serve(int(descriptor))
+    order = fork_server.serve(int(descriptor))
+    order.channel.close()  # A supervisor takes no second order.
 
     signals.absorb_warnings()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
@@ -73,7 +74,7 @@ def main(descriptor: str, *modules: str) -> None:
         os.environ[PRELOAD_PROBLEM_VARIABLE] = problem
     forked = RankProcess.fork()
     if isinstance(forked, RankProcess):
-        os._exit(supervisor.main(*arguments, waiting=forked))
+        os._exit(supervisor.main(*order.arguments, waiting=forked))
     _become_rank(forked, set_by_imports)
 
 

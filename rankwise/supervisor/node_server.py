@@ -101,7 +101,7 @@ class NodeServer:
         poller.register(self._events.wakeup.fileno(), zmq.POLLIN)
         next_beat = 0.0
         while not self._is_done():
-            poller.poll(HEARTBEAT_S * 1000 / 2)
+            poller.poll(int(HEARTBEAT_S * 1000 / 2))
             self._events.wakeup.clear()
             while self._socket.poll(0):
                 self._serve(*self._socket.recv_multipart())

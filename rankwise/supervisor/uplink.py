@@ -35,6 +35,10 @@ class Wakeup:
         with contextlib.suppress(BlockingIOError):  # A full pipe wakes it just as well.
             os.write(self.writer, b"!")
 
+    def close(self) -> None:
+        os.close(self._reader)
+        os.close(self.writer)
+
     def clear(self) -> bool:
         """Return whether it was set since the last call."""
         try:
@@ -65,7 +69,9 @@ class Uplink(Generic[StatusT, OrdersT]):
         self._on_orders = on_orders
         self._changed = Wakeup()
         self._updating = threading.Lock()
-        threading.Thread(target=self._run, name="uplink", daemon=True).start()
+        self._is_closing = False
+        self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
+        self._thread.start()
 
     def update(self, **changes: object) -> None:
         """Change fields of the status together, and tell the hub at once."""
@@ -74,12 +80,20 @@ class Uplink(Generic[StatusT, OrdersT]):
                 setattr(self.status, name, value)
         self._changed.set()
 
+    def close(self) -> None:
+        """End the thread and the connection. The last orders stay."""
+        self._is_closing = True
+        self._changed.set()
+        self._thread.join()
+        self._changed.close()
+        self._hub.close()
+
     def _run(self) -> None:
         poller = zmq.Poller()
         poller.register(self._hub.socket, zmq.POLLIN)
         poller.register(self._changed.fileno(), zmq.POLLIN)
         next_beat = 0.0
-        while True:
+        while not self._is_closing:
             beat_is_due = time.monotonic() >= next_beat
             if beat_is_due:
                 next_beat = time.monotonic() + HEARTBEAT_S
@@ -88,6 +102,8 @@ class Uplink(Generic[StatusT, OrdersT]):
                 if self._changed.clear() or beat_is_due:
                     with self._updating:
                         self._hub.tell(self._op, status=self.status)
+                if self._is_closing:  # Its wakeup may just have been cleared.
+                    return
                 poller.poll(max(1, int((next_beat - time.monotonic()) * 1000)))
                 self._take_orders()
             except Exception:  # Without heartbeats, the hub would end the job for a lost node.

@@ -123,7 +123,7 @@ def plan(invocation: Invocation, composer: Composer, choices: list[list[Override
     if count > MOST_TRIALS:
         raise Refused(f"That makes {count} trials, and a sweep has at most {MOST_TRIALS}.")
     sweep_path = path_chooser(f"{invocation.workflow.name}-sweep")
-    planned = []
+    planned: list[tuple[Trial, Job]] = []
     for number, chosen in enumerate(itertools.product(*choices)):
         settings = {override.key: override.text for override in chosen if override.key in swept}
         try:

@@ -3,6 +3,7 @@
 import functools
 import logging
 
+from rankwise.config.sweep import sweep_of
 from rankwise.console.output import show_text
 from rankwise.errors import Refused
 from rankwise.execution import follow, groups, submit
@@ -47,6 +48,8 @@ def resume(sweep: SweepDir, *, wait: bool) -> int:
         for store, job in jobs.items()
         if store.reopen(job, record.launcher, token, missing[store])
     ]
+    # The first decides whether all are packed, and a trial that has been resumed alone no longer says so.
+    requests.sort(key=lambda request: sweep_of(request.job).pack_nodes is None)
     logger.info("%d of %d trials are to be run.", len(requests), len(record.trials))
     return _submit_and_follow(sweep, record, Submission(requests, token, sweep, record.max_parallel), wait=wait)
 
