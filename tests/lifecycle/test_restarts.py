@@ -174,18 +174,6 @@ def test_a_lost_spare_harms_nothing(login, testbed):
 
 
 @slow
-def test_a_restart_waits_for_slurms_controller(login):
-    started = login.start("run", *SLURM, "run.max_restarts=1", "--", *FIRST_ATTEMPT_WAITS)
-    wait_until_busy(started.run)
-    login.command("scontrol", "shutdown", "slurmctld")
-    kill_rank(started.run, 1)
-    wait_for(lambda: "waits for Slurm" in text_of(started.run.dir / "slurm/1.log"))
-    login.command("slurmctld")
-    run = started.finish()
-    assert (run.status, run.record["attempts"], job_restarts(login)) == (0, 2, 0)
-
-
-@slow
 def test_a_failure_after_the_time_warning_is_requeued(login):
     started = login.start("run", *SLURM, "run.max_restarts=1", "--", *FIRST_ATTEMPT_WAITS)
     wait_until_busy(started.run)

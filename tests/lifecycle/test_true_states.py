@@ -116,7 +116,7 @@ def test_a_restart_waits_for_slurms_controller(login, testbed):
     login.command("scontrol", "shutdown", "slurmctld")
     wait_for(lambda: not (testbed.dir / "run/slurmctld.pid").exists())
     (login.folder / "go").touch()
-    wait_for(lambda: "is asked again" in text_of(started.run.dir / "slurm/1.log"))
+    wait_for(lambda: "waits for Slurm to answer" in text_of(started.run.dir / "slurm/1.log"))
     login.command("slurmctld")
     run = started.finish()
     assert (run.status, run.record["attempts"]) == (0, 2)
