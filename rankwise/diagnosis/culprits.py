@@ -47,7 +47,7 @@ def _error_type(evidence: Evidence, finding: Finding) -> str:
     rank = evidence.ranks[finding.rank]
     if rank.fatal_error:
         return rank.fatal_error.type
-    if rank.crash and finding.kind == "native_crash":
+    if rank.crash and rank.crash.signal and finding.kind == "native_crash":
         return rank.crash.signal
     if rank.exit and not rank.exit.stopped:
         return rank.exit.signalled or rank.exit.signal or ""

@@ -103,6 +103,8 @@ def place(frames: Sequence[Frame], root: str = "") -> str:
 
 def _shorten(frame: Frame, root: str) -> str:
     """Return the frame as text, with its file relative to where its package is installed, or to the folder `root`."""
+    if frame.native and frame.function == "???" and not frame.line:
+        return f"{frame.file} (no symbols)"
     file = frame.file
     ours, library = _OUR_LIBRARY.search(file), _LIBRARY_ROOT.match(file)
     if ours:

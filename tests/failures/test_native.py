@@ -124,6 +124,13 @@ def test_a_script_that_hides_an_mpi_crash_does_not_leave_the_others_waiting(here
     assert "finished" in run.log(1)
 
 
+@slow
+def test_a_hang_in_a_script_that_runs_mpirun_itself(here):
+    script = "mpirun --allow-run-as-root --oversubscribe -np 3 ./solver sleep; echo finished"
+    run = here.run("run", "watch.hang_timeout_s=6", "--", "bash", "-c", script)
+    assert run.blame[:2] == ("hang", [0]) and line("solver.c", "sleep") in run.verdict["summary"]
+
+
 def test_the_crash_handler_does_no_harm(here):
     """A program may handle SIGSEGV, check for leaks, which needs ptrace, and have libraries preloaded."""
     here.script("int main(void) { return 0; }", "empty.c")

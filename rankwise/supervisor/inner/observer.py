@@ -18,7 +18,7 @@ from rankwise.supervisor.evidence import DUMP_S, MOST_CHILDREN, RankObserver, si
 from rankwise.supervisor.inner import blame, recipients
 from rankwise.supervisor.inner.connections import InnerProcess, Listener, is_alive
 from rankwise.supervisor.inner.member import Member
-from rankwise.supervisor.native.family import program_first
+from rankwise.supervisor.native.family import program_first, put_odd_one_first
 from rankwise.supervisor.rank.progress import Progress
 
 MOST_WATCHED = 200
@@ -177,7 +177,9 @@ class WrapperObserver(RankObserver):
         family = self._meter.family()
         others = recipients.other_programs(family, self._running())
         pids = program_first([*family[:1], *others] if self._running() else family)
-        self._save_stacks(stacks.read_live(pids[: 1 + MOST_CHILDREN], DUMP_S, ending=ending))
+        record = stacks.read_live(pids[: 1 + MOST_CHILDREN], DUMP_S, ending=ending)
+        put_odd_one_first(record.processes)
+        self._save_stacks(record)
 
     def _copy(self, source: Path, target: Path) -> None:
         if source.exists():

@@ -43,7 +43,7 @@ class CrashListener:
         try:
             library = handler.provide(self._reporting.folders.scratch.path)
             name = f"{os.getpid()}-rankwise-{os.urandom(8).hex()}"
-            self._socket = socket.create_server(f"\0{name}", family=socket.AF_UNIX)  # type: ignore[arg-type]
+            self._socket = socket.create_server(f"\0{name}", family=socket.AF_UNIX)
         except (handler.Unavailable, OSError) as reason:
             self._unavailable = str(reason)
             return {}

@@ -5,6 +5,8 @@ import re
 
 import psutil
 
+from rankwise.diagnosis.mpi_calls import call_in, is_pairwise
+from rankwise.results.records import ProcessStacks
 from rankwise.supervisor import linux
 
 logger = logging.getLogger(__name__)
@@ -21,12 +23,25 @@ def uses_mpi(pid: int) -> bool:
 def program_first(family: list[psutil.Process]) -> list[int]:
     """Return the ids of a rank and its descendants, with the program that does the work in front.
 
-    That is the first to have loaded MPI, or else the rank itself. If the rank is only a shell or the like, it is the
+    That is any that has loaded MPI, or else the rank itself. If the rank is only a shell or the like, it is the
     descendant that has used the CPU most.
     """
     pids = [process.pid for process in family]
-    program = next(filter(uses_mpi, pids), None) or _busiest_program(family)
-    return sorted(pids, key=lambda pid: pid != program)
+    programs = set(filter(uses_mpi, pids)) or {_busiest_program(family)}
+    return sorted(pids, key=lambda pid: pid not in programs)
+
+
+def put_odd_one_first(processes: list[ProcessStacks]) -> None:
+    """Where a wrapper has run mpirun itself, move to the front the MPI process that the others most likely wait for."""
+
+    def order(process: ProcessStacks) -> tuple[bool, bool]:
+        call = call_in(process.threads[0].frames)
+        return bool(call), not is_pairwise(call)
+
+    members = [process for process in processes if process.threads and uses_mpi(process.pid)]
+    if members:
+        odd = min(members, key=order)
+        processes.sort(key=lambda process: process is not odd)
 
 
 def _busiest_program(family: list[psutil.Process]) -> int | None:
