@@ -94,11 +94,13 @@ def judge_sweep(sweep: SweepDir, table: Standings) -> Verdict:
     groups = _group_alike(failures)
     evidence = []
     for group in groups:
-        evidence += _describe_group(group, passed if len(groups) > 1 else [])
+        # Which trials a cancellation catches is a matter of their order, and says nothing of their settings.
+        may_have_a_cause = len(groups) > 1 and group[0].verdict.kind != "cancelled"
+        evidence += _describe_group(group, passed if may_have_a_cause else [])
     alike = [failure.verdict for failure in groups[0]]
     first = alike[0]
     if first.kind == "cancelled":  # That kind is sorted last, so there is no other.
-        summary = f"{len(failures)} trials were cancelled"
+        summary = f"{len(failures)} of {len(rows)} trials were cancelled"
         next_step = f"rankwise resume {shlex.quote(shown(sweep.path))}"
     else:
         summary = _describe_failures(failures, groups[0], passed, len(rows))
