@@ -44,7 +44,8 @@ def launch(request: Request, add_files: submit.AddFiles) -> int:
     launcher.check(job)
     directory = submit.create_run(request, job.config["cluster"]["launcher"], submission.token, add_files)
     with passing_on_signals(launcher, [RunStore(request.run)]):
-        submit.submit_new_run(submission, directory)
+        with cancelled_if_interrupted([RunStore(request.run)]):
+            submit.submit_new_run(submission, directory)
         announce(request)
         return follow_run(request, first_attempt=1)
 
@@ -96,6 +97,17 @@ def passing_on_signals(launcher: Launcher, stores: Sequence[RunStore]) -> Iterat
             yield
     finally:
         received.put(None)
+
+
+@contextlib.contextmanager
+def cancelled_if_interrupted(stores: Sequence[RunStore]) -> Iterator[None]:
+    """Cancel the runs if Ctrl-C ends the block that submits them. Those left without a job would read as failed."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        logger.info("Interrupted while submitting, so that is cancelled.")
+        cancel.request_cancellation(stores)
+        raise
 
 
 def detach(launcher: Launcher, path: Path, noun: str) -> None:
