@@ -1,5 +1,7 @@
 """The verdict on a run: that on its last attempt, with what only the whole run can tell."""
 
+import shlex
+
 from rankwise.diagnosis import inner, unlaunched_mpi
 from rankwise.diagnosis.advice import next_step
 from rankwise.diagnosis.evidence import Evidence
@@ -7,6 +9,7 @@ from rankwise.diagnosis.judge import judge
 from rankwise.diagnosis.program import Program
 from rankwise.diagnosis.stragglers import read_timings, straggler_note
 from rankwise.formatting import shown
+from rankwise.results import index
 from rankwise.results.files import read_json, read_record, read_tail
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord
@@ -30,6 +33,9 @@ def judge_run(run: RunDir) -> Verdict:
         verdict.notes.append(slow_ranks)
     if endings := _endings(earlier):
         verdict.notes.append(f"This was attempt {last.number}, after: {', '.join(endings[-_MOST_EARLIER:])}.")
+    pipeline = index.pipeline_of(run.path)
+    if verdict.kind == "cancelled" and pipeline:  # Alone, the step may lack what comes before it.
+        verdict.next_step = f"rankwise resume {shlex.quote(shown(pipeline))}"
     if verdict.kind != "none" and not verdict.next_step:
         program = _program(last, verdict.ranks[0] if verdict.ranks else 0)
         verdict.next_step = next_step(verdict, shown(run.path), read_json(run.job), program=program)

@@ -73,10 +73,14 @@ def write_results(run: RunDir, verdict: Verdict) -> None:
 def update_pipeline(run: RunDir) -> None:
     """Write the report and verdict of the pipeline that the run is a step of, if it is one."""
     pipeline = index.pipeline_of(run.path)
-    if pipeline:
-        from rankwise.report.groups import conclude
+    if pipeline is None:
+        return
+    from rankwise.report.groups import conclude
 
+    try:
         conclude(pipeline)
+    except Exception as error:  # If this failed the step's job, the scheduler would drop the steps after it.
+        logger.warning("The pipeline's report.html could not be written: %r", error)
 
 
 def _keep_outputs_folder(run: RunDir) -> None:

@@ -163,6 +163,8 @@ def settle_requeued(
         verdict = conclusion.judge_last_attempt(store.run)
         decision = restart_policy.decide_for(job, store.run, expected, verdict)
         applied = store.mark_requeued(expected) if decision.again else store.finish(verdict, expected)
+    if applied and not decision.again:
+        pass_on_end(store)
     return decision if applied else None
 
 
@@ -185,7 +187,6 @@ def _follow_requeue(launcher: JobTracker, store: RunStore, record: RunRecord, st
         launcher.exclude(store.ref(record), set(decision.avoid))
     else:
         launcher.cancel([store.ref(record)])  # If that fails, its next controller finds the run over, and exits.
-        pass_on_end(store)
 
 
 def _record_ending(attempt: AttemptDir, ending: Ending, world_size: int) -> None:

@@ -70,7 +70,13 @@ def workflow_of(step: StepSettings, workflows: Mapping[str, Workflow]) -> tuple[
 
 
 def compose_step(
-    composer: Composer, pipeline: dict[str, Any], step: StepSettings, words: list[str], path: Path
+    composer: Composer,
+    pipeline: dict[str, Any],
+    step: StepSettings,
+    words: list[str],
+    path: Path,
+    *,
+    takes_command: bool,
 ) -> dict[str, Any]:
     """Return a step's config: its workflow's, then what the pipeline sets, then `words`, then the step's sections.
 
@@ -80,19 +86,23 @@ def compose_step(
         step: The step.
         words: The overrides in its command.
         path: Its run directory.
+        takes_command: Whether it runs a command, and so has `args`.
     """
     options = [f"{key}={value}" for key, value in step.sections.items() if _is_option(composer, key, value)]
     typed = [values[0] for values in read_overrides(composer, [*words, *options], multirun=False)]
     groups = [override for override in typed if composer.is_group(override)]
-    known = {*composer.compose(groups), "args"}
+    defaults = composer.compose(groups) | ({"args": {}} if takes_command else {})
     sections = {key: value for key, value in step.sections.items() if not _is_option(composer, key, value)}
-    for key in sections.keys() - known:
-        raise Refused(f"There is no key steps.{step.name}.{key}. {nearest(key, {*known, *OWN_KEYS})}")
+    for key, value in sections.items():
+        if key not in defaults:
+            raise Refused(f"There is no key steps.{step.name}.{key}. {nearest(key, {*defaults, *OWN_KEYS})}")
+        if isinstance(defaults[key], dict):
+            schema.load(dict[str, Any], value, f"steps.{step.name}.{key}")
     own = [*typed, *_as_overrides(sections)]
     for override in own:
         if override.key in WHOLE_PIPELINE_KEYS:
             raise Refused(f"{override.key} belongs to the whole pipeline, and a step cannot set it.")
-    shared_sections = known - {group.key for group in groups}
+    shared_sections = defaults.keys() - {group.key for group in groups}
     return composer.compose([*_shared(pipeline, shared_sections), *own], lambda *_: path)
 
 

@@ -83,11 +83,12 @@ def plan(
         try:
             workflow, words = workflow_of(step, workflows)
             run = pipeline.step(step.name)
-            own = compose_step(composer_for(workflow.config_name, workflow.name), config, step, words, run.path)
+            composer = composer_for(workflow.config_name, workflow.name)
+            own = compose_step(composer, config, step, words, run.path, takes_command=workflow.takes_command)
             own["run"]["name"] = own["run"]["name"] or "-".join(filter(None, [settings.name, step.name]))
             _connect(own, step, pipeline, outside)
             if workflow.takes_command:
-                _take_one_host_by_default(own["cluster"], config["cluster"])
+                _take_one_host_by_default(own["cluster"], config.get("cluster"))
             invocations.append(dataclasses.replace(invocation, workflow=workflow, pipeline=pipeline.path))
             job = make_job(invocations[-1], own)
             if not job.run.dry:

@@ -3,6 +3,7 @@
 import logging
 import shlex
 from pathlib import Path
+from typing import Any
 
 from rankwise.console.output import show_text
 from rankwise.errors import Refused, nearest
@@ -19,6 +20,7 @@ from rankwise.report.groups import conclude
 from rankwise.results.layout import PipelineDir
 from rankwise.results.pipeline import PipelineRecord, read_pipeline
 from rankwise.results.records import RunRecord
+from rankwise.secrets import map_text
 
 logger = logging.getLogger(__name__)
 
@@ -106,7 +108,8 @@ def _steps_to_run(record: PipelineRecord, stores: dict[str, RunStore], changed: 
 def _replan(store: RunStore, words: list[str], config_dirs: list[Path]) -> Request:
     try:
         old = Job.load(store.run, with_secrets=False)
-        job = stored_jobs.replan(old, stored_jobs.changed_config(old, words, config_dirs))
+        config = stored_jobs.changed_config(old, words, config_dirs)
+        job = stored_jobs.replan(old, _moved(config, Path(str(old.run.dir)).parent, store.run.path.parent))
         job.id = old.id
         if not job.run.dry:
             launcher_of(job).check(job)
@@ -114,6 +117,15 @@ def _replan(store: RunStore, words: list[str], config_dirs: list[Path]) -> Reque
     except Refused as error:
         raise Refused(f"Step {store.run.path.name}: {error}\nNothing was started.") from None
     return Request(job, store.run)
+
+
+def _moved(config: dict[str, Any], before: Path, now: Path) -> dict[str, Any]:
+    """Return a step's config with its paths in the pipeline's directory as it is `now`, after any move or copy."""
+
+    def move(text: str) -> str:
+        return f"{now}{text.removeprefix(str(before))}" if text.startswith(f"{before}/") else text
+
+    return dict(map_text(config, move))
 
 
 def _show_plan(record: PipelineRecord, requests: list[Request]) -> None:

@@ -74,7 +74,7 @@ def _read_step(name: str, entry: dict[str, Any], names: list[str]) -> StepSettin
     for earlier in after:
         if earlier not in names:
             raise Refused(f"{key}.after names {earlier!r}, and there is no such step. {nearest(earlier, names)}")
-    sections = {section: value for section, value in entry.items() if section not in OWN_KEYS}
+    sections = {section: value for section, value in entry.items() if section not in OWN_KEYS and value is not None}
     return StepSettings(name, command, workflow, list(dict.fromkeys(after)), sections)
 
 

@@ -60,6 +60,33 @@ def test_a_step_that_runs_again_replaces_its_outputs_in_the_cache(steps, local):
     assert steps.printed(pipeline, "two")["got"] == {"ONE": {"made": "one 2"}}
 
 
+@pytest.mark.slow
+def test_a_copy_of_a_pipeline_resumes_from_its_own_steps(steps, local):
+    steps.set("fail-one")
+    copy = Run(shutil.copytree(steps.start(CHAIN).finish().dir, local.folder / "copy", symlinks=True))
+    steps.clear("fail-one")
+    assert local.rankwise("resume", copy.dir).returncode == 0
+    assert steps.printed(copy, "two")["got"] == {"ONE": {"made": "one 2"}}
+
+
+@pytest.mark.slow
+def test_an_executors_runs_all_wait_for_what_was_the_latest_run(steps, local):
+    steps.set("hold-first")
+    first = steps.start_one("first")
+    wait_for(lambda: steps.has_started("first"))
+    program = """
+        import os, rankwise
+        pool = rankwise.Executor("run.after=[latest]")
+        run, values = pool.submit(["step.py", "second"]), pool.map(abs, [-1, -2])
+        assert run.state == "pending"
+        os.remove("hold-first")
+        print(list(values), run.result())
+    """
+    assert local.command("python", local.script(program)).stdout == "[1, 2] None\n"
+    trials = [Run(path.parent) for path in local.folder.glob("results/*/[01]/run.json")]
+    assert [trial.record["after"] for trial in trials] == [[str(first.run.dir)]] * 2
+
+
 @pytest.mark.parametrize("how", ["cancel", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 def test_independent_steps_run_side_by_side_and_all_are_cancelled(steps, local, how):
     steps.set("hold-one", "hold-other")

@@ -112,6 +112,7 @@ def test_a_dry_run_prints_each_step_with_its_dependencies(plan, capsys):
         ("steps.train.datasets.prepare.source=a.py", "has the name of the step prepare"),
         ("steps.TRAIN.command=[a.py]", r"train and TRAIN would both be \$RANKWISE_DATA_TRAIN"),
         ("steps.a/b.command=[a.py]", "'a/b' cannot name a step"),
+        ("steps.train.run=5", "steps.train.run must be a mapping"),
         ("~steps", "has no steps"),
         ("run.after=[nowhere]", "run.after: nowhere is not a run"),
         ("run.name=../up", "run.name cannot be '../up'"),

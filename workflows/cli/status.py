@@ -39,7 +39,7 @@ def show(name: str | None, as_json: bool) -> None:
     elif index.is_group(path):
         from rankwise.report import groups
 
-        print(f"{shown(path)}: {facts['state']}; {_remark(facts)}\n\n{groups.overview(path).table}")
+        print(f"{shown(path)}: {_remark(facts)}\n\n{groups.overview(path).table}")
     else:
         _show_run(RunDir(path), facts)
 
