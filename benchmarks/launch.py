@@ -45,6 +45,6 @@ def measure() -> list[tuple[str, str, str]]:
     return [
         ("victim.py none, 2 ranks", f"{ours / theirs:.2f} of torchrun ({ours:.1f} s, {theirs:.1f} s)", "0.8"),
         ("the same with no launcher", f"{least / theirs:.2f} of torchrun ({least:.1f} s)", ""),
-        ("a supervisor's memory", f"{memory / 2**20:.0f} MiB", "40 MiB"),
+        ("a supervisor's memory", f"{memory / 2**20:.0f} MiB", "25 MiB"),
         ("the slowest --help", f"{slowest_help:.2f} s", "1 s"),
     ]

@@ -1,6 +1,6 @@
-"""What being watched costs a training step.
+"""What being watched costs a training step, and what the live view writes.
 
-Two runs differ by more than 1% for no reason, so there is one run. Its supervisor and hub are frozen for every other
+Two runs differ by more than 1% for no reason, so there is one run. Its watchers are frozen for every other
 spell, and its reporter thread, which cannot be frozen, is charged by its CPU time.
 """
 
@@ -38,12 +38,29 @@ json.dump([ends, reporters_cpu_s() - before], open("steps.json", "w"))
 """
 
 
+def writes_in_a_minute() -> int:
+    """Return how often the live view's file changes in one minute of a one-rank job, while `top` watches it."""
+    with tempfile.TemporaryDirectory() as folder:
+        machine = Machine(Path(folder))
+        started = machine.start("run", "cluster.ranks_per_node=1", "--", "sleep", "80")
+        usage = started.run.dir / "attempts/1/usage.json"
+        wait_for(usage.exists)
+        time.sleep(5)
+        versions, end = set(), time.monotonic() + 60
+        while time.monotonic() < end:
+            machine.rankwise("top", started.run.dir)
+            versions.add(usage.stat().st_mtime_ns)
+        started.process.terminate()
+        started.process.wait()
+    return len(versions) - 1
+
+
 def measure() -> list[tuple[str, str, str]]:
     with tempfile.TemporaryDirectory() as folder:
         machine = Machine(Path(folder))
         started = machine.start("run", "cluster.ranks_per_node=1", "--", machine.script(LOOP))
         supervisor = psutil.Process(int(wait_for(lambda: started.run.log(0)).split()[-1]))
-        watchers, edges = [supervisor, psutil.Process(started.process.pid)], []
+        watchers, edges = [supervisor, supervisor.parent(), psutil.Process(started.process.pid)], []
         time.sleep(2)
         cpu_before = sum(supervisor.cpu_times()[:2])
         for spell in range(SPELLS + 1):
@@ -61,4 +78,5 @@ def measure() -> list[tuple[str, str, str]]:
     return [
         ("a step, watched over unwatched", f"{ratio + reporter_s / (ends[-1] - ends[0]):.3f}", "1.01"),
         ("a supervisor's CPU", f"{supervisor_s / (SPELLS / 2 * SPELL_S):.1%} of a core", ""),
+        ("writes of usage.json in a minute, for a whole job", str(writes_in_a_minute()), "1 for each rank"),
     ]
