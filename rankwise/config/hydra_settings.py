@@ -29,12 +29,12 @@ def is_honoured(key: str) -> bool:
     return len(names) > 1 and names[0] == "hydra" and names[1] in HONOURED
 
 
-def honoured_part(section: dict[str, Any]) -> dict[str, Any]:
-    """Return what the ranks need of a `hydra` section that Hydra has composed."""
+def honoured_part(section: dict[str, Any], job_name: str) -> dict[str, Any]:
+    """Return what the ranks need of a `hydra` section that Hydra has composed. `job_name` is the default name."""
     kept = {name: section[name] for name in HONOURED}
     kept["job"] = {name: value for name, value in kept["job"].items() if name not in _SET_BY_US}
     if kept["job"]["name"] == MISSING:
-        del kept["job"]["name"]
+        kept["job"]["name"] = job_name
     return kept
 
 

@@ -47,7 +47,7 @@ class WorkflowComposer(Composer):
     def _merge_groups(self, groups: list[Override]) -> Merged:
         try:
             merged = super()._merge_groups(groups)
-            merged.config["hydra"] = hydra_settings.honoured_part(merged.config["hydra"])
+            merged.config["hydra"] = hydra_settings.honoured_part(merged.config["hydra"], self._job_name)
         except Refused as error:
             merged = self._merge_without_hydra(groups, error)
         collisions.refuse_any(merged.config, base_config())
@@ -65,7 +65,8 @@ class WorkflowComposer(Composer):
         finally:
             self._merger = with_hydra
         logger.warning("The config's settings for Hydra itself are ignored. %s", error)
-        merged.config["hydra"] = hydra_settings.honoured_part(with_hydra.merge("bare", []).config["hydra"])
+        defaults = with_hydra.merge("bare", []).config["hydra"]
+        merged.config["hydra"] = hydra_settings.honoured_part(defaults, self._job_name)
         return merged
 
     def _resolve(self, config: dict[str, Any], merged: Merged, settings: HydraSettings) -> dict[str, Any]:

@@ -120,7 +120,7 @@ def test_a_sweep_tells_the_callbacks_and_a_rerun_has_its_own_output(local):
     write_app(local)
     local.script(APP.replace(" config.out ==", ""), "app.py")
     assert "SAY multirun" in local.command("python", "app.py", "-m", "run.dir=s", ONE, "mode=FAST,SLOW").stdout
-    assert local.rankwise("rerun", "s/0", "run.dir=again", "optim.lr=5").returncode == 0
+    assert local.rankwise("rerun", "s/0", "run.dir=again", "optim.lr=5", "+debug=native").returncode == 0
     assert "lr=5.0" in Run(local.folder / "again").json("seen.json")[0]
     assert "lr=1.0" in Run(local.folder / "s/0").json("seen.json")[0]
 

@@ -194,3 +194,10 @@ def test_a_submitit_config_gives_the_batch_script_that_it_asks_for(local):
     options = ("nodes=2", "ntasks-per-node=4", "gres=gpu:4", "time=90", "mem=2048M", "array=0-1%1", "mail-type=END")
     assert {"cd ${HOME}", *(f"#SBATCH --{option}" for option in options)} <= set(run.output.splitlines())
     assert run.status == 0 and not run.dir.exists()
+
+
+@pytest.mark.slow
+def test_an_app_that_starts_as_its_module_is_imported(local):
+    local.script("import hydra\nhydra.main(version_base=None)(lambda _: open('calls', 'a').write('x'))()", "app.py")
+    done = local.command("python", local.script("import app"), "-m", "hydra/launcher=rankwise_local")
+    assert done.returncode == 0 and text_of(local.folder / "calls") == "x"

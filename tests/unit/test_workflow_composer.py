@@ -52,6 +52,12 @@ def test_hydras_groups_on_the_command_line(compose):
         compose("{}", "hydra/job_logging=disable")
 
 
+def test_hydras_values_on_the_command_line(compose):
+    config = compose("label: ${hydra:job.name}", "hydra.job.name=mine", "hydra.job.chdir=true")
+    assert config["label"] == "mine" and config["hydra"]["job"]["chdir"] is True
+    assert compose("label: ${hydra:job.name}")["label"] == "app"
+
+
 def test_a_plugin_that_is_not_installed_is_only_a_warning(compose, caplog):
     config = compose("defaults: [_self_, override hydra/job_logging: absent]\nlr: 1")
     assert config["lr"] == 1 and "hydra/job_logging/absent" in caplog.text

@@ -89,11 +89,18 @@ def _apps_modules() -> list[str]:
     for name, module in list(sys.modules.items()):
         if name in ("__main__", "__mp_main__") or name.partition(".")[0] in _OUR_PACKAGES:
             continue
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if not isinstance(module, ModuleType) or _is_being_imported(module):
+            continue
+        file = vars(module).get("__file__")
         is_own = isinstance(file, str) and os.path.isabs(file) and not snapshot.is_installed(Path(file))
         if is_own or name in named:
             modules.append(name)
     return modules
+
+
+def _is_being_imported(module: ModuleType) -> bool:
+    """Return whether a module's import is under way. It has then started this sweep, and would start another."""
+    return bool(getattr(vars(module).get("__spec__"), "_initializing", False))
 
 
 def _stand_in_for_submitit(job_id: str) -> None:
