@@ -187,7 +187,14 @@ def _composer_for(job: Job, config_dirs: list[Path]) -> Composer:
     folders = search_path([*config_dirs, *stored])
     name = job.workflow["config_name"]
     exists = any((folder / f"{name}.yaml").exists() for folder in folders)
-    return Composer(folders, name if exists else "bare")
+    composer = Composer(folders, name if exists else "bare")
+    if job.workflow.get("decorated"):
+        try:
+            composer.compose([])
+        except Refused as error:  # It may need ConfigStore entries and resolvers, which only its own program has.
+            logger.debug("Groups are chosen without the primary config: %s", error)
+            return Composer(folders, "bare")
+    return composer
 
 
 def _choose_groups(job: Job, config: dict[str, Any], composer: Composer, groups: list[overrides.Override]) -> None:

@@ -198,6 +198,7 @@ def test_a_submitit_config_gives_the_batch_script_that_it_asks_for(local):
 
 @pytest.mark.slow
 def test_an_app_that_starts_as_its_module_is_imported(local):
-    local.script("import hydra\nhydra.main(version_base=None)(lambda _: open('calls', 'a').write('x'))()", "app.py")
-    done = local.command("python", local.script("import app"), "-m", "hydra/launcher=rankwise_local")
+    local.script("import hydra\nhydra.main(version_base=None)(lambda _: open('calls', 'a').write('x'))()", "own/app.py")
+    local.script("", "own/__init__.py")
+    done = local.command("python", local.script("import own.app"), "-m", "hydra/launcher=rankwise_local")
     assert done.returncode == 0 and text_of(local.folder / "calls") == "x"
