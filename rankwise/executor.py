@@ -13,7 +13,7 @@ from typing import Any
 
 from rankwise.config import arguments, program
 from rankwise.config.compose import Composer, ResultsPath
-from rankwise.config.overrides import MOST_TRIALS
+from rankwise.config.overrides import MOST_TRIALS, Override
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused, refusing_bad_paths
 from rankwise.execution import calls, submit
@@ -24,6 +24,8 @@ from rankwise.execution.planning import Invocation, launcher_of, make_job, read_
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.sweep import Trial
+from rankwise.schema import literal
+from rankwise.secrets import map_text
 from rankwise.supervisor.rank import pickled_call
 from rankwise.sweep import running
 from rankwise.sweep.planning import PlannedSweep, share_equal_parts
@@ -55,6 +57,8 @@ class Executor(futures.Executor):
             job = make_job(self._invocation(calls.WORKFLOW), self._composer.compose(self._chosen))
         if job.run.dry:
             raise Refused("An Executor cannot make a dry run. Use: python -m workflows.run run.dry=true ...")
+        if job.run.after:  # `latest` means the run that is the latest now, and not this executor's previous one.
+            self._chosen.append(Override("", "run.after", map_text(job.run.after, literal), str(job.run.after)))
         self._detaches = launcher_of(job).detaches
         self._lock = threading.RLock()
         self._handles: list[RunHandle] = []

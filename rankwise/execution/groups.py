@@ -42,7 +42,8 @@ def submit_and_follow(
     submitted = {request.run.path: RunStore(request.run) for request in requests}
     with follow.passing_on_signals(launcher, list(submitted.values())):
         if submitted:
-            submit()
+            with follow.cancelled_if_interrupted(list(submitted.values())):
+                submit()
         if launcher.detaches and not wait:
             logger.info("%s", follow.how_to_go_on(launcher, path))
             return False
