@@ -192,7 +192,8 @@ class Monitor:
 
     def silent_hosts(self) -> set[str]:
         """Return the hosts on which every supervisor has stopped answering, without closing its connection."""
-        silent, others = set(), set()
+        silent: set[str] = set()
+        others: set[str] = set()
         for member in self.members.values():
             is_silent = not member.closed and not self._answers(member)
             (silent if is_silent else others).add(member.status.host)
