@@ -14,7 +14,9 @@ from typing import IO
 from rankwise.execution.interfaces import Command
 from rankwise.job import Job
 from rankwise.results.files import append
+from rankwise.supervisor import program
 from rankwise.supervisor.client import HubClient, HubLost
+from rankwise.supervisor.forked_rank import read_at_start
 from rankwise.supervisor.node_messages import Launch, Report, Request
 from rankwise.supervisor.protocol import HEARTBEAT_S, Ticket
 from rankwise.supervisor.uplink import Uplink, Wakeup
@@ -32,7 +34,6 @@ OF_THIS_HOST = re.compile(
     r"DISPLAY|HOSTNAME|HOST|TMPDIR|TMUX|PWD|OLDPWD|SHLVL|KRB5CCNAME|\w+_VISIBLE_DEVICES|_"
 )
 """The variables that are not passed on to other hosts."""
-_READ_BY_A_NEW_PROCESS = re.compile(r"PYTHON.*|(LD|LC|MALLOC|GLIBC)_.*|LANG|TZ")
 
 
 def forwarded_variables() -> dict[str, str]:
@@ -109,8 +110,9 @@ class ServedLaunch:
             defaults=forwarded_variables(),
             unset=unset,
             variables=share.variables,
-            read_at_start=_read_at_start(job, share),
+            read_at_start={**(share.variables if job.preloaded else {}), **read_at_start(job)},
             preload=job.preloaded,
+            path=_programs_path(job) if job.preloaded else [],
             lease_s=lease_s,
         )
 
@@ -141,9 +143,6 @@ class ServedLaunch:
         return supervisor
 
 
-def _read_at_start(job: Job, share: Share) -> dict[str, str]:
-    """Return the rank's variables that its fork server needs too. A preloaded module may read any of them."""
-    own = {**job.debug.env, **job.run.env}
-    if job.preloaded:
-        return {**share.variables, **own}
-    return {name: value for name, value in own.items() if _READ_BY_A_NEW_PROCESS.fullmatch(name)}
+def _programs_path(job: Job) -> list[str]:
+    """Return what a rank has at the front of sys.path, on a node that has the project as it was submitted."""
+    return program.locate(job, None, Path(job.cwd)).path if os.path.isdir(job.cwd) else []

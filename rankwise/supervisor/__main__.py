@@ -19,6 +19,7 @@ from pathlib import Path
 from rankwise.errors import Refused
 from rankwise.log import log_to_stderr
 from rankwise.supervisor.child import RankProcess
+from rankwise.supervisor.forked_rank import ForkedRank
 from rankwise.supervisor.protocol import TICKET_VARIABLE, Ticket
 from rankwise.supervisor.spare import stage_spare
 from rankwise.supervisor.supervisor import Supervisor
@@ -53,10 +54,10 @@ def _fetch_ticket(way: str, ticket: str | None, rank: int, size: int) -> tuple[s
     raise Refused(f"it could not meet the other ranks through {way}.\n{process.output.tail_text}")
 
 
-def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) -> int:
+def main(rank_variable: str, *words: str, forked: ForkedRank | None = None) -> int:
     """Supervise one rank, and return the exit status.
 
-    The module's docstring gives the arguments. `waiting` is the rank's process, if it has been forked already.
+    The module's docstring gives the arguments. `forked` is the rank's process, if it has been forked already.
     """
     log_to_stderr()
     options = dict(word.split("=", 1) for word in words)
@@ -66,6 +67,7 @@ def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) ->
     rank = int(os.environ[rank_variable])
     host = os.environ.get(options.get("host", "")) or socket.gethostname()
     ticket = os.environ.pop(TICKET_VARIABLE, None)
+    waiting = None
     try:
         if options.get("meet") == "pmi":
             from rankwise.supervisor import process_manager
@@ -78,7 +80,7 @@ def main(rank_variable: str, *words: str, waiting: RankProcess | None = None) ->
         decoded = Ticket.decode(ticket)
         if decoded.role == "spare":
             return stage_spare(rank, host, decoded)
-        return Supervisor(rank, host, decoded, waiting).run()
+        return Supervisor(rank, host, decoded, waiting, forked).run()
     except (Refused, OSError) as error:
         logger.error("the supervisor of rank %d on %s gave up: %s", rank, host, error)
     except Exception:

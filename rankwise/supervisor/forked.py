@@ -1,4 +1,6 @@
-"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET [PRELOAD ...]`.
+"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET PATH [PRELOAD ...]`.
+
+PATH is a JSON list of the folders in which to look first for the PRELOAD modules.
 
 Each supervisor forks its rank before it has a thread or a socket. So the rank starts with the modules of
 `run.preload` imported, and with nothing else of the supervisor's but its modules.
@@ -6,15 +8,20 @@ Each supervisor forks its rank before it has a thread or a socket. So the rank s
 
 import gc
 import importlib
+import json
 import os
 import signal
 import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
 
 from rankwise import schema
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
 from rankwise.supervisor import fork_server, signals
 from rankwise.supervisor.child import RankProcess
+from rankwise.supervisor.forked_rank import ForkedRank
 from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
 from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails, Orders
 from rankwise.supervisor.rank import bootstrap, preload
@@ -24,15 +31,27 @@ _IMPORTED_ON_USE = ("gzip", "rankwise.code.restore", "rankwise.supervisor.rank.c
 _COLLECTION_THRESHOLDS = gc.get_threshold()
 
 
-def _preload(descriptor: str, modules: list[str]) -> dict[str, str]:
+def _preload(descriptor: str, path: list[str], modules: list[str]) -> dict[str, str]:
     """Import the modules, and return the variables that they set. If one fails, start again without any."""
     before = dict(os.environ)
+    sys.path[:0] = path
     try:
         preload.import_modules(modules)
     except preload.PreloadFailed as error:
-        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor]
+        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor, "[]"]
         os.execve(sys.executable, argv, {**before, PRELOAD_PROBLEM_VARIABLE: str(error)})
+    for folder in path:  # The rank's start puts them back.
+        if folder in sys.path:
+            sys.path.remove(folder)
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
+
+
+def _uninstalled_files(names: Iterable[str]) -> list[Path]:
+    """Return the files of these modules, less Python's own and those of installed packages."""
+    from rankwise.code.snapshot import is_installed
+
+    files = (vars(sys.modules[name]).get("__file__") for name in names if isinstance(sys.modules[name], ModuleType))
+    return [Path(file).resolve() for file in files if file and os.path.isfile(file) and not is_installed(Path(file))]
 
 
 def _reseed() -> None:
@@ -57,13 +76,15 @@ def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]
     bootstrap.main(*arguments)
 
 
-def main(descriptor: str, *modules: str) -> None:
+def main(descriptor: str, path: str, *modules: str) -> None:
     """Serve orders. This returns only in a rank whose program has ended."""
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
     schema.prepare(AttemptDetails, Orders)
-    set_by_imports = _preload(descriptor, list(modules))
+    environment, ours = dict(os.environ), set(sys.modules)
+    set_by_imports = _preload(descriptor, json.loads(path), list(modules))
+    files = _uninstalled_files(sys.modules.keys() - ours) if modules else []
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
     order = fork_server.serve(int(descriptor))
     order.channel.close()  # A supervisor takes no second order.
@@ -74,7 +95,7 @@ def main(descriptor: str, *modules: str) -> None:
         os.environ[PRELOAD_PROBLEM_VARIABLE] = problem
     forked = RankProcess.fork()
     if isinstance(forked, RankProcess):
-        os._exit(supervisor.main(*order.arguments, waiting=forked))
+        os._exit(supervisor.main(*order.arguments, forked=ForkedRank(forked, environment, files)))
     _become_rank(forked, set_by_imports)
 
 

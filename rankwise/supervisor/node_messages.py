@@ -43,6 +43,8 @@ class Launch:
     read_at_start: dict[str, str]
     """The rank's variables that must be set before Python starts, or before `preload` is imported."""
     preload: list[str]
+    path: list[str]
+    """What goes at the front of sys.path while `preload` is imported."""
     lease_s: float | None
     """How long the controller may be silent before the rank is ended. None for no limit."""
 

@@ -146,17 +146,19 @@ class NodeServer:
         if facts := self._facts.recent():
             environment[FACTS_VARIABLE] = facts
         try:
-            server = self._server_for(launch.preload, {**common, **launch.read_at_start})
+            server = self._server_for([json.dumps(launch.path), *launch.preload], {**common, **launch.read_at_start})
         except (OSError, ValueError) as error:
             failed = ForkedProcess(lambda **_: None)
             failed.note_exit(1, f"No fork server could be started: {error}")
             return failed
         return server.fork(launch.arguments, environment)
 
-    def _server_for(self, preload: list[str], environment: dict[str, str]) -> ForkServer:
-        key = json.dumps([preload, environment], sort_keys=True)
+    def _server_for(self, arguments: list[str], environment: dict[str, str]) -> ForkServer:
+        key = json.dumps([arguments, environment], sort_keys=True)
         if key not in self._servers or self._servers[key].has_exited:
-            self._servers[key] = ForkServer("rankwise.supervisor.forked", preload, environment, self._events.wakeup.set)
+            self._servers[key] = ForkServer(
+                "rankwise.supervisor.forked", arguments, environment, self._events.wakeup.set
+            )
         self._last_used[key] = time.monotonic()
         return self._servers[key]
 

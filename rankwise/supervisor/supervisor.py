@@ -12,6 +12,7 @@ from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.events import Events
 from rankwise.supervisor.folders import Folders
+from rankwise.supervisor.forked_rank import ForkedRank
 from rankwise.supervisor.inner.connections import Listener
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, NodePreparation
@@ -31,8 +32,15 @@ HUB_PATIENCE_S = 15
 class Supervisor:
     """Runs one rank from start to end."""
 
-    def __init__(self, rank: int, host: str, ticket: Ticket, waiting: RankProcess | None = None) -> None:
-        """Join the hub. `waiting` is the rank's process, if it had to be started early to fetch the ticket."""
+    def __init__(
+        self, rank: int, host: str, ticket: Ticket, waiting: RankProcess | None = None, forked: ForkedRank | None = None
+    ) -> None:
+        """Join the hub.
+
+        `waiting` is the rank's process, if it had to be started early to fetch the ticket. `forked` is one that a
+        sweep's fork server has made.
+        """
+        self._forked = forked
         self._standby = StandbyRank(rank, host) if ticket.role == "standby" else None
         if self._standby:
             self._standby.wait_for_attempt(ticket)
@@ -111,6 +119,8 @@ class Supervisor:
         found = program.locate(job, variables.get(program.CODE_VARIABLE), self._folders.scratch.work)
         if self._standby:
             self._rank = self._standby.take(environment, found)
+        elif self._forked:
+            self._rank = self._forked.take(job, variables)
         if self._rank is None:
             with signals.blocked():  # Until the rank has a handler for them.
                 self._rank = RankProcess(environment, stdin=self._record.rank == 0)

@@ -89,6 +89,25 @@ def test_a_forked_rank_is_as_a_new_one(local):
         assert text_of(trial.dir / "left-open") == "flushed at exit" and "is waited for" in trial.log(0)
 
 
+def test_a_preloaded_module_has_the_frozen_code_and_the_trials_variables(local):
+    local.script("import os; TEXT, OUT = 'frozen', os.environ['OUT']", "own.py")
+    script = local.script("""
+        import sys
+        was_preloaded = "own" in sys.modules
+        import own
+        print(was_preloaded, own.TEXT, own.OUT)
+    """)
+    words = ("-m", ONE, "run.preload=[own]", "+run.env.OUT=plain,'${run.dir}'")
+    sweep = local.run("run", *words, "--", script)
+    assert [trial.log(0) for trial in trials(sweep)] == ["True frozen plain\n", f"False frozen {sweep.dir}/1\n"]
+
+    record = trials(sweep)[0].record
+    (sweep.dir / "0/run.json").write_text(json.dumps({**record, "state": "failed"}))
+    local.script("TEXT, OUT = 'edited', ''", "own.py")
+    assert local.rankwise("resume", sweep.dir).returncode == 0
+    assert trials(sweep)[0].log(0, attempt=2) == "False frozen plain\n"
+
+
 def test_a_trial_fails_hangs_and_runs_out_of_memory_alone(local):
     words = ("-m", ONE, "sweep.pack_nodes=1", "cluster.mem_gb=0.2", "watch.hang_timeout_s=2", "run.preload=[absent]")
     sweep = local.run("run", *words, "+args.do=hang,raise,grow,meet", "--", local.script(TRIAL))

@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import os
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,6 +44,8 @@ def set_torch_aside() -> None:
 
     They are most of the objects in a rank, and freeing them is most of the time that it takes to exit.
     """
+    if "torch" in sys.modules and gc.get_freeze_count():  # A fork server has done it, before any of the program ran.
+        return
     after_import("torch", lambda _: gc.freeze())
     atexit.register(gc.unfreeze)
 
