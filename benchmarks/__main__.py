@@ -22,6 +22,7 @@ LOCAL = (
     "masking",
     "slow_sources",
     "endurance",
+    "trials",
 )
 ON_THE_TESTBED = ("staging", "outputs", "sweeps", "faults", "native_faults", "peers", "recovery", "chaos")
 
