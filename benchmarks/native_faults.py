@@ -29,7 +29,7 @@ def under_rankwise(login: Machine, way: str, fault: Fault) -> tuple[bool, bool, 
     """Whether it named just the culprits with the right kind, whether it showed the cause, and that it ended."""
     limit = [f"watch.hang_timeout_s={HANG_TIMEOUT_S}"] if fault.kind == "hang" else []
     started = start_way(login, way, "cluster.mpi=true", *limit, "--", *fault.command)
-    started.process.wait()
+    started.process.wait(120)  # The limit only keeps a broken job from holding up the rest.
     run = started.run
     named = run.blame[:2] == (fault.kind, fault.ranks)
     shown = all(words in run.evidence for words in fault.words)
