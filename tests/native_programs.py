@@ -65,6 +65,7 @@ FAULTS = {
     "fortran segfault": Fault(("./flow", "segfault"), "native_crash", [3], ("SIGSEGV", _fortran("segfault"))),
     "fortran bounds": Fault(("./flow", "bounds"), "exit_code", [3], ("above upper bound", _fortran("bounds"))),
     "fortran error stop": Fault(("./flow", "error_stop"), "exit_code", [3], ("too coarse", _fortran("error_stop"))),
+    "fortran abort": Fault(("./flow", "abort"), "exit_code", [3], ("MPI_Abort with code 42", _fortran("abort"))),
     "fortran stop": Fault(("./flow", "stop"), "early_exit", [3], ("STOP the grid is too coarse",)),
     "fortran ring": Fault(("./flow", "ring"), "hang", [], ("deadlock", "MPI_Recv", _fortran("ring"))),
     "lammps lost atoms": Fault((*MELT, "-var", "dt", "0.5"), "exit_code", [0, 1, 2, 3], ("ERROR: Lost atoms",)),

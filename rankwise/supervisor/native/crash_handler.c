@@ -94,17 +94,31 @@ static void on_any_exit(int code, void *unused) {
     if (is_in_mpi()) wait_for_supervisor(0, code & 0xff, 0);
 }
 
-/* Open MPI calls this for MPI_Abort and for a fatal error, from any language. Its own report goes through mpirun, which
- * may lose it, and Slurm kills the supervisors at once. MPICH needs no help: it writes to the rank's own output. */
-int ompi_mpi_abort(void *communicator, int code) {
+typedef int Abort(void *communicator, int code);
+
+/* Report an MPI abort, then call the function that ours has replaced. Slurm and MPICH's mpirun kill the supervisors as
+ * soon as they hear of an abort, and Open MPI's mpirun may lose its report. */
+static int report_abort(const char *name, Abort *ours, void *communicator, int code) {
     if (is_in_mpi()) wait_for_supervisor(0, code, 1);
     /* RTLD_NEXT would miss a library that was loaded privately, as by Python. */
-    for (struct link_map *loaded = &_r_debug ? _r_debug.r_map : NULL; loaded; loaded = loaded->l_next) {
-        void *library = dlopen(loaded->l_name, RTLD_LAZY | RTLD_NOLOAD);
-        int (*real)(void *, int) = library ? dlsym(library, "ompi_mpi_abort") : NULL;
-        if (real && real != ompi_mpi_abort) return real(communicator, code);
+    struct link_map *first = &_r_debug && dlopen ? _r_debug.r_map : NULL;
+    for (struct link_map *loaded = first; loaded; loaded = loaded->l_next) {
+        /* The program itself has no name. An MPI_Abort of its own has called us, and must not be called again. */
+        void *library = loaded->l_name[0] ? dlopen(loaded->l_name, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+        Abort *real = library ? dlsym(library, name) : NULL;
+        if (real && real != ours) return real(communicator, code);
     }
     _exit(code);
+}
+
+int MPI_Abort(void *communicator, int code) { return report_abort("MPI_Abort", MPI_Abort, communicator, code); }
+
+/* Fortran's bindings call this one. */
+int PMPI_Abort(void *communicator, int code) { return report_abort("PMPI_Abort", PMPI_Abort, communicator, code); }
+
+/* Open MPI calls this when an MPI call has failed. */
+int ompi_mpi_abort(void *communicator, int code) {
+    return report_abort("ompi_mpi_abort", ompi_mpi_abort, communicator, code);
 }
 
 /* A runtime such as gfortran's replaces our handler. Its own prints a report, restores the default, and calls this. */

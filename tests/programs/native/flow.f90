@@ -25,6 +25,7 @@ contains
     if (fault == 'bounds') cells(ranks + 5) = 1 ! bounds
     if (fault == 'segfault') halo = 1 ! segfault
     if (fault == 'error_stop') error stop 'the grid is too coarse' ! error_stop
+    if (fault == 'abort') call mpi_abort(mpi_comm_world, 42, error) ! abort
     if (fault == 'stop') stop 'the grid is too coarse'
     if (fault == 'stop_code') then
       print *, 'the grid is too coarse'
