@@ -4,7 +4,7 @@ import contextlib
 import logging
 import queue
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from rankwise.results.verdict import Verdict
 logger = logging.getLogger(__name__)
 
 NEWS_EVERY_S = 0.5
+MOST_WATCHED = 500
 
 
 def submit_and_follow(
@@ -50,7 +51,7 @@ def submit_and_follow(
         live = [run for run in labels if run in submitted or not RunStore(RunDir(run)).read().finished]
         group = index.group_dir(path)
         try:
-            _follow(launcher, {watched(RunDir(run)): labels[run] for run in live}, group.run_noun)
+            _follow(launcher, deque((run, labels[run]) for run in live), group.run_noun)
         except KeyboardInterrupt:
             follow.detach(launcher, path, group.noun)
             raise
@@ -73,14 +74,20 @@ def _deciding_launcher(requests: Sequence[Request], any_run: RunDir) -> Launcher
     return min(map(registry.get, sorted(names)), key=lambda launcher: launcher.detaches)
 
 
-def _follow(launcher: Launcher, live: dict[RunHandle, str], noun: str) -> None:
-    """Say how each run ends, and how many the scheduler has in each state."""
+def _follow(launcher: Launcher, unwatched: deque[tuple[Path, str]], noun: str) -> None:
+    """Say how each run ends, and how many the scheduler has in each state. Each run comes with its label."""
+    # Without a scheduler runs start in order, so those far down the list need no watching yet.
+    most_watched = len(unwatched) if launcher.detaches else MOST_WATCHED
+    live: dict[RunHandle, str] = {}
     news = follow.SchedulerNews(launcher)
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    for handle in live:
-        handle.add_done_callback(ended.put)
     next_news = 0.0
-    while live:
+    while live or unwatched:
+        while unwatched and len(live) < most_watched:
+            run, label = unwatched.popleft()
+            handle = watched(RunDir(run))
+            live[handle] = label
+            handle.add_done_callback(ended.put)
         with contextlib.suppress(queue.Empty):  # No run has ended in this interval.
             handle = ended.get(timeout=INTERVAL_S)
             _announce_end(live.pop(handle), handle)

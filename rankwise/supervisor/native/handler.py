@@ -24,7 +24,16 @@ BUILD_S = 20
 _SOURCE = Path(__file__).with_name("crash_handler.c")
 _COMPILERS = ("gcc", "clang", "cc")
 """`cc` comes last, since on a Cray it is a wrapper that links MPI into everything."""
-_OPTIONS = ("-shared", "-fPIC", "-nostdlib", "-Wl,-Bsymbolic", "-O1", "-std=gnu11", "-U_FORTIFY_SOURCE", "-fno-stack-protector")
+_OPTIONS = (
+    "-shared",
+    "-fPIC",
+    "-nostdlib",
+    "-Wl,-Bsymbolic",
+    "-O1",
+    "-std=gnu11",
+    "-U_FORTIFY_SOURCE",
+    "-fno-stack-protector",
+)
 
 
 class Unavailable(Exception):
