@@ -15,6 +15,7 @@ from rankwise.supervisor.gpu_check import GpuCheck
 from rankwise.supervisor.gpu_request import how_gpus_were_requested
 from rankwise.supervisor.gpu_sampler import GpuSampler, node_has_gpus
 from rankwise.supervisor.inner.connections import Listener
+from rankwise.supervisor.lone_mpi import LoneMpiCheck
 from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.native.mpi_progress import MpiProgress
@@ -93,6 +94,8 @@ class RankWatcher:
         self._gpu_sampler: GpuSampler | None = None
         self._gpu_check: GpuCheck | None = None
         self._memory_limit: MemoryLimit | None = None
+        may_lack_mpi = self._record.rank == 0 and job.world_size > 1 and not job.config["cluster"].get("mpi")
+        self._lone_mpi = LoneMpiCheck(self._own_family) if may_lack_mpi else None
         self._kill_at: float | None = None
         self._next_measurement = 0.0
 
@@ -112,6 +115,7 @@ class RankWatcher:
             safely(self._kill_if_given_up)
             safely(self._stop_if_ordered)
             safely(self._measure_if_due)
+            safely(self._warn_of_lone_mpi)
             self._note_gpu_problem()
             until_next_measurement_s = max(0.01, self._next_measurement - time.monotonic())
             descriptors = (*self._observer.descriptors, *self._crashes.descriptors)
@@ -149,6 +153,11 @@ class RankWatcher:
     def _own_family(self) -> list[int]:
         """Return the ids of the rank and its descendants, without the probes and the node's own processes."""
         return processes.family_of(self._rank.pid) if self._rank.status is None else []
+
+    def _warn_of_lone_mpi(self) -> None:
+        warning = self._lone_mpi.warning() if self._lone_mpi else None
+        if warning:
+            self._reporting.warn(warning)
 
     def _note_gpu_problem(self) -> None:
         if self._gpu_check and self._gpu_check.problem:

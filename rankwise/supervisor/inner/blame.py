@@ -1,13 +1,19 @@
 """Decides which failure of a Python behind a wrapper is why the rank ended. A script may well go on after one."""
 
 import re
+import signal
 import time
 from collections.abc import Sequence
 
 from rankwise.supervisor.inner.member import Member
+from rankwise.supervisor.lone_mpi import was_started_for_mpi
+from rankwise.supervisor.native.family import uses_mpi
 
 CLEAN_UP_S = 60
 """A wrapper that has gone on for longer than this after a failure, and printed more, has survived it."""
+FINALIZE_S = 10
+NOTICE_S = 10
+"""A death that is seen later than this may be torchrun's doing, which kills its other workers after 30 s."""
 
 
 def cause_of_exit(members: Sequence[Member], status: int, output_bytes: int) -> Member | None:
@@ -41,6 +47,17 @@ def cause_of_stop(members: Sequence[Member]) -> Member | None:
     return _behind(_first_cause(unresolved), members) if unresolved else None
 
 
+def stuck_in_mpi(members: Sequence[Member]) -> Member | None:
+    """Return a process of an MPI job that has failed and cannot exit, as MPI_Finalize waits for all the others."""
+    for member in members:
+        has_lingered = not member.is_gone and time.monotonic() - (member.ended_at or 0) > FINALIZE_S
+        if member.parent is None and _counts_as_failed(member) and has_lingered:
+            pid = member.process.pid
+            if uses_mpi(pid) and was_started_for_mpi(pid):
+                return member
+    return None
+
+
 def last_failure(members: Sequence[Member]) -> Member | None:
     """Return the process behind the last failure, whether or not the wrapper went on after it."""
     failed = [member for member in members if member.failed and (member.parent is None or member.is_inner_rank)]
@@ -54,13 +71,23 @@ def latest_ranks(members: Sequence[Member]) -> list[Member]:
 
 
 def silent_death(members: Sequence[Member], output: str) -> tuple[Member, int] | None:
-    """Return the inner rank that ended first and its status, if it left no word and only torchrun has told of it."""
+    """Return the inner rank that brought the others down and its status, if only torchrun has told of its end.
+
+    A dying process's peers may notice before we do, so only a failure that is no echo rules out a later death.
+    """
     ended = [member for member in latest_ranks(members) if member.ended_at and not member.record.returned]
-    first = min(ended, key=lambda member: (member.ended_at, member.failed), default=None)
-    if first is None or first.failed or first.stopping:
-        return None
-    told = re.search(rf"exitcode *: (-?\d+)\b[^\n]*\(pid: {first.process.pid}\)", output)
-    return (first, int(told[1])) if told else None
+    for index, member in enumerate(sorted(ended, key=lambda member: member.ended_at or 0)):
+        if member.role in ("cause", "timeout"):
+            return None
+        told = re.search(rf"exitcode *: (-?\d+)\b[^\n]*\(pid: {member.process.pid}\)", output)
+        if told is None or member.failed or member.stopping:
+            continue
+        status = int(told[1])
+        is_soon_enough = (member.ended_at or 0) - min(each.ended_at or 0 for each in ended) < NOTICE_S
+        was_torn_down = status == -signal.SIGTERM and index > 0
+        if is_soon_enough and not was_torn_down:
+            return member, status
+    return None
 
 
 def _counts_as_failed(member: Member) -> bool:

@@ -38,16 +38,22 @@ class InnerProcess(WatchedProcess):
         """A shell has started it with `&`, which makes it ignore SIGQUIT."""
         self.expected_status = 1
         """The status that it exits with, if it has failed."""
+        self._is_exiting = False
 
     def events(self) -> list[dict[str, Any]]:
         events = super().events()
         for event in events:
             self.expected_status = event.pop("status", self.expected_status)
+            self._is_exiting |= event["event"] == "returned" or (event["event"] == "error" and "thread" not in event)
         return events
 
     def has_exited(self) -> bool:
-        """Return whether it has ended, or has become another program."""
-        return self.channel.fileno() not in self.open_pipes or not is_alive(self.pid)
+        """Return whether it has ended, or has become another program.
+
+        Python closes the channel well before it is gone, and may hang after that, as in MPI_Finalize.
+        """
+        has_left = self.channel.fileno() not in self.open_pipes and not self._is_exiting
+        return has_left or not is_alive(self.pid)
 
     def close(self) -> None:
         """Let go of its descriptors."""
@@ -68,7 +74,7 @@ class Listener:
             return {}
         name = f"rankwise-python-{os.urandom(8).hex()}"
         try:
-            self._socket = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024)  # type: ignore[arg-type]
+            self._socket = socket.create_server(f"\0{name}", family=socket.AF_UNIX, backlog=1024)
         except OSError as error:
             logger.warning("Python behind the wrapper is not watched: %s", error)
             return {}

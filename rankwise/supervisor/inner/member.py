@@ -19,7 +19,7 @@ class _Files(RankDir):
     """A folder that is made only when there is evidence, since a script may start Python thousands of times."""
 
     @property
-    def memory(self) -> Path:
+    def memory(self) -> Path:  # type: ignore[override]
         return Path(os.devnull)
 
 

@@ -52,7 +52,6 @@ class WrapperObserver(RankObserver):
         self._logged_by_the_forgotten = 0
         self._asked_to_end: list[int] = []
         self._has_looked_at_timeout = False
-        self._has_settled_blame = False
 
     @property
     def descriptors(self) -> list[int]:
@@ -81,6 +80,8 @@ class WrapperObserver(RankObserver):
                 member.finish()
         self._merge_reports()
         self._look_if_one_timed_out()
+        if stuck := blame.stuck_in_mpi(self._members):
+            self._blame(stuck, is_stopped=False)
 
     def _add(self, process: InnerProcess) -> None:
         if len(self._running()) >= MOST_WATCHED:
@@ -224,7 +225,7 @@ class WrapperObserver(RankObserver):
         """Complete the exit record, with the failure of a Python process if that is why the wrapper ended."""
         self.listen()
         status = self._rank.status
-        if status and not self._has_settled_blame and not self.stopping and self.record.signalled is None:
+        if status and not self.stopping and self.record.signalled is None:
             time.sleep(0.05)  # The launcher's last output is still in the pipe.
             self._blame(blame.cause_of_exit(self._members, status, self._rank.output.total), is_stopped=False)
         survived = None if self.record.inner else blame.last_failure(self._members)
@@ -236,9 +237,13 @@ class WrapperObserver(RankObserver):
 
     def _blame(self, member: Member | None, *, is_stopped: bool) -> None:
         """Make a process's failure the rank's, or else that of an inner rank which died before it without a word."""
+        if self.record.inner or self.stopping:
+            return
         death = blame.silent_death(self._members, self._last_output())
         launcher = death[0].parent if death else None
-        if death and launcher and (member is not None or (is_stopped and not launcher.is_gone)):
+        is_of_blamed_job = member is not None and launcher in (member, *member.ancestors())
+        error: ErrorRecord | None
+        if death and launcher and (is_of_blamed_job or (is_stopped and not launcher.is_gone)):
             member, error = death[0], _error_of_death(death[1])
         elif member:
             error = member.error
@@ -246,7 +251,6 @@ class WrapperObserver(RankObserver):
             self._copy(member.files.stacks, self._files.stacks)
         else:
             return
-        self._has_settled_blame = True
         self.record.inner = member.identity
         if error:
             self._keep(lambda: append_line(self._files.errors, dataclasses.asdict(error)))

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import json
+import opcode
 import os
 import signal
 import socket
@@ -15,6 +16,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NoReturn
 
 from rankwise.supervisor import linux, signals
@@ -106,13 +108,15 @@ class _Ending:
         self._exit_code: object = None
         self._exit_error: dict[str, Any] | None = None
         """What to report if the last call of sys.exit turns out to be the end. The program may catch it."""
+        self._outermost_frame: FrameType | None = None
 
     def watch(self) -> None:
         """Install the hooks."""
         print_exception, real_exit = sys.excepthook, sys.exit
 
         def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-            self._report_exception(error)
+            if error is _uncaught_exception():  # A program may also call the hook, just to print an error.
+                self._report_exception(error)
             print_exception(kind, error, trace)
 
         @functools.wraps(real_exit)
@@ -139,18 +143,34 @@ class _Ending:
             callers = exceptions.describe_frames(traceback.walk_stack(sys._getframe()))
             self._exit_error = {**exceptions.describe(SystemExit(code)), "frames": callers}
         self._exit_code = code
+        *_, (self._outermost_frame, _) = traceback.walk_stack(sys._getframe())
 
     def _report_end(self) -> None:
         if os.getpid() != self._pid or self._has_failed:
             return
-        printed = getattr(sys, "last_value", None)  # Python sets it also if the program has an excepthook of its own.
+        uncaught = _uncaught_exception()  # The program may have an excepthook of its own.
         status = exit_status(self._exit_code)
-        if printed is not None and self._exit_error is None:
-            self._report_exception(printed)
-        elif self._exit_error and status:
+        if uncaught is not None:
+            self._report_exception(uncaught)
+        elif self._exit_error is None or _has_returned(self._outermost_frame):
+            link.send("returned", frames=[])
+        elif status:
             link.send("error", **self._exit_error, paths=[], status=status)
         else:
-            link.send("returned", frames=self._exit_error["frames"] if self._exit_error else [])
+            link.send("returned", frames=self._exit_error["frames"])
+
+
+def _uncaught_exception() -> BaseException | None:
+    """Return the exception that has ended the program. pytest and debuggers put others in the same place."""
+    error: BaseException | None = getattr(sys, "last_value", None)
+    trace = error.__traceback__ if error is not None else None
+    left_the_program = trace is None or trace.tb_frame.f_code.co_name in ("<module>", "_run_module_as_main")
+    return error if left_the_program else None
+
+
+def _has_returned(frame: FrameType | None) -> bool:
+    """Return whether a finished frame ran to its end, and was not left by an exception."""
+    return frame is not None and opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
 
 
 def exit_status(code: object) -> int:

@@ -4,6 +4,8 @@ It runs the sitecustomize that it hides, and then has the process report to its 
 load this file, so it has no annotations and no newer syntax.
 """
 
+# mypy: ignore-errors
+
 import os
 import sys
 
