@@ -1,6 +1,7 @@
 """Composes a pipeline's config, and from it the config of each step."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -58,9 +59,9 @@ def workflow_of(step: StepSettings, workflows: Mapping[str, Workflow]) -> tuple[
     name, words = step.workflow, []
     modules = {f"workflows.{known}": known for known in workflows}
     if name is None and command[:1] == ["-m"] and command[1] in modules:
-        name, words = modules[command[1]], command[2:]
-        command = program.python_command(words[words.index("--") + 1 :]) if "--" in words else []
-        words = words[: words.index("--")] if "--" in words else words
+        name, rest = modules[command[1]], command[2:]
+        words = list(itertools.takewhile(lambda word: word != "--", rest))
+        command = program.python_command(rest[len(words) + 1 :])
     if name is not None and name not in workflows:
         raise Refused(f"There is no workflow {name!r}. {nearest(name, workflows)}")
     workflow = _COMMAND if name is None or workflows[name].takes_command else workflows[name]
@@ -91,7 +92,9 @@ def compose_step(
     options = [f"{key}={value}" for key, value in step.sections.items() if _is_option(composer, key, value)]
     typed = [values[0] for values in read_overrides(composer, [*words, *options], multirun=False)]
     groups = [override for override in typed if composer.is_group(override)]
-    defaults = composer.compose(groups) | ({"args": {}} if takes_command else {})
+    defaults = composer.compose(groups)
+    if takes_command:
+        defaults["args"] = {}
     sections = {key: value for key, value in step.sections.items() if not _is_option(composer, key, value)}
     for key, value in sections.items():
         if key not in defaults:
@@ -139,6 +142,8 @@ def _place_run_dirs(config: dict[str, Any]) -> None:
     In `args` and `run.env` it is the step's own directory, as in any run. Elsewhere it is the pipeline's.
     """
     steps = config.get("steps")
-    for name, step in steps.items() if isinstance(steps, dict) else ():
+    if not isinstance(steps, dict):
+        return
+    for name, step in steps.items():
         if isinstance(step, dict):
             steps[name] = map_text(defer_run_dir(step), lambda text: _RUN_DIR.sub("${hydra:run.dir}", text))
