@@ -14,10 +14,10 @@ from typing import IO
 from rankwise.execution.interfaces import Command
 from rankwise.job import Job
 from rankwise.results.files import append
-from rankwise.supervisor import program
+from rankwise.supervisor import forked_helpers, program
 from rankwise.supervisor.client import HubClient, HubLost
 from rankwise.supervisor.forked_rank import read_at_start
-from rankwise.supervisor.node_messages import Launch, Report, Request
+from rankwise.supervisor.node_messages import Imports, Launch, Report, Request
 from rankwise.supervisor.protocol import HEARTBEAT_S, Ticket
 from rankwise.supervisor.uplink import Uplink, Wakeup
 
@@ -98,21 +98,26 @@ class ServedLaunch:
         share: Its hosts and their servers.
         unset: A pattern for the variables of a server's own launcher, which ranks must not take for theirs.
         lease_s: How long a node may be silent before it is lost. None for this machine, which cannot be.
+        shares_storage: Whether the hosts are sure to see the run directory.
     """
 
-    def __init__(self, job: Job, share: Share, *, unset: str = "", lease_s: float | None = None) -> None:
+    def __init__(
+        self, job: Job, share: Share, *, unset: str = "", lease_s: float | None = None, shares_storage: bool = True
+    ) -> None:
         self._share = share
         self._started: list[tuple[str, ServedSupervisor]] = []
         self._unreachable: set[str] = set()
         self._timeout_s = job.watch.node_timeout_s if lease_s else job.run.start_timeout_s
+        helpers = [forked_helpers.STAGER] if job.staging.datasets else []
+        if job.run.outputs or not shares_storage:
+            helpers.append(forked_helpers.DELIVERY)
         self._launch = Launch(
             arguments=[RANK_VARIABLE],
             defaults=forwarded_variables(),
             unset=unset,
             variables=share.variables,
             read_at_start={**(share.variables if job.preloaded else {}), **read_at_start(job)},
-            preload=job.preloaded,
-            path=_programs_path(job) if job.preloaded else [],
+            imports=Imports(job.preloaded, _programs_path(job) if job.preloaded else [], helpers),
             lease_s=lease_s,
         )
 

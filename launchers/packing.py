@@ -105,6 +105,8 @@ class PackedAllocation(Allocation):
     requeues = True
     launchers_variables = ""
     """A pattern for the variables by which the servers' own launcher would pass for the trial's."""
+    shares_storage = True
+    """Whether the nodes are sure to see what the controller sees."""
     supervisor_options: tuple[str, ...] = ()
 
     def __init__(self, given: pool.Given) -> None:
@@ -132,13 +134,19 @@ class PackedAllocation(Allocation):
         if cluster.mpi:
             assignments = [f"{name}={value}" for name, value in self._share.variables.items()]
             return self.mpi_launch(job, dataclasses.replace(cluster, prefix=["env", *assignments, *cluster.prefix]))
-        launch = ServedLaunch(job, self._share, unset=self.launchers_variables, lease_s=job.watch.node_timeout_s)
+        launch = ServedLaunch(
+            job,
+            self._share,
+            unset=self.launchers_variables,
+            lease_s=job.watch.node_timeout_s,
+            shares_storage=self.shares_storage,
+        )
         self._launch, by_rank = launch, self.hosts_by_rank(job)
         commands: list[Command] = [
             launch.command(rank, host, self.rank_variables(job, rank), self.supervisor_options)
             for rank, host in enumerate(by_rank)
         ]
-        return LaunchSpec(commands, one_host=False, expected_hosts=by_rank, offers_sources=True)
+        return LaunchSpec(commands, one_host=False, expected_hosts=by_rank, offers_sources=not self.shares_storage)
 
     def interruption(
         self, attempt: AttemptDir, record: AttemptRecord, signals: Sequence[signal.Signals]

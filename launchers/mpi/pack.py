@@ -77,6 +77,7 @@ def _require_room(pack: Pack, submission: Submission) -> None:
 class MpiPackedAllocation(PackedAllocation):
     """A trial's share of the hosts."""
 
+    shares_storage = False
     launchers_variables = r"(OMPI|PMIX?|PRTE|HYDRA|MPIR_CVAR)_.*|MPI_LOCAL.*"
 
     def mpi_launch(self, job: Job, cluster: Cluster) -> LaunchSpec:

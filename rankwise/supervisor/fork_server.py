@@ -313,7 +313,7 @@ def _begin(order: dict[str, Any], channel: socket.socket) -> Order:
         _print_to(os.open(order["log"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666))
     if order["cwd"]:
         os.chdir(order["cwd"])
-    _replace_environment(order["environment"])
+    replace_environment(order["environment"])
     return Order(order["arguments"], channel)
 
 
@@ -324,7 +324,8 @@ def _print_to(descriptor: int) -> None:
     os.close(descriptor)
 
 
-def _replace_environment(wanted: Mapping[str, str]) -> None:
+def replace_environment(wanted: Mapping[str, str]) -> None:
+    """Give this process exactly the variables `wanted`."""
     present = dict(os.environ)
     for name in present.keys() - wanted.keys():
         del os.environ[name]

@@ -1,6 +1,6 @@
-"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET PATH [PRELOAD ...]`.
+"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET IMPORTS`.
 
-PATH is a JSON list of the folders in which to look first for the PRELOAD modules.
+IMPORTS is a `node_messages.Imports`, as JSON.
 
 Each supervisor forks its rank before it has a thread or a socket. So the rank starts with the modules of
 `run.preload` imported, and with nothing else of the supervisor's but its modules.
@@ -19,28 +19,30 @@ from types import ModuleType
 from rankwise import schema
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
-from rankwise.supervisor import fork_server, signals
+from rankwise.supervisor import fork_server, forked_helpers, signals
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.forked_rank import ForkedRank
-from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
+from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE, Imports
 from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails, Orders
 from rankwise.supervisor.rank import bootstrap, preload
 
 _SUPERVISORS_OWN = (TICKET_VARIABLE, FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE)
 _IMPORTED_ON_USE = ("gzip", "rankwise.code.restore", "rankwise.supervisor.rank.calling", "encodings.idna")
+_USED_BY_STAGER = ("rankwise.staging.engine",)
 _COLLECTION_THRESHOLDS = gc.get_threshold()
 
 
-def _preload(descriptor: str, path: list[str], modules: list[str]) -> dict[str, str]:
+def _preload(descriptor: str, imports: Imports) -> dict[str, str]:
     """Import the modules, and return the variables that they set. If one fails, start again without any."""
     before = dict(os.environ)
-    sys.path[:0] = path
+    sys.path[:0] = imports.path
     try:
-        preload.import_modules(modules)
+        preload.import_modules(imports.preload)
     except preload.PreloadFailed as error:
-        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor, "[]"]
+        without = json.dumps(vars(Imports([], [], imports.helpers)))
+        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor, without]
         os.execve(sys.executable, argv, {**before, PRELOAD_PROBLEM_VARIABLE: str(error)})
-    for folder in path:  # The rank's start puts them back.
+    for folder in imports.path:  # The rank's start puts them back.
         if folder in sys.path:
             sys.path.remove(folder)
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
@@ -67,6 +69,7 @@ def _reseed() -> None:
 
 def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]) -> None:
     """Run the bootstrap as a new Python would. The interpreter then exits in the usual way."""
+    forked_helpers.forget()
     for name in list(os.environ):
         if name.startswith(PREFIX) or name in _SUPERVISORS_OWN:
             del os.environ[name]
@@ -76,15 +79,17 @@ def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]
     bootstrap.main(*arguments)
 
 
-def main(descriptor: str, path: str, *modules: str) -> None:
+def main(descriptor: str, imports_text: str) -> None:
     """Serve orders. This returns only in a rank whose program has ended."""
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
-    for name in _IMPORTED_ON_USE:
+    imports = Imports(**json.loads(imports_text))
+    used_by_helpers = _USED_BY_STAGER if forked_helpers.STAGER in imports.helpers else ()
+    for name in (*_IMPORTED_ON_USE, *imports.helpers, *used_by_helpers):
         importlib.import_module(name)
     schema.prepare(AttemptDetails, Orders)
     environment, ours = dict(os.environ), set(sys.modules)
-    set_by_imports = _preload(descriptor, json.loads(path), list(modules))
-    files = _uninstalled_files(sys.modules.keys() - ours) if modules else []
+    set_by_imports = _preload(descriptor, imports)
+    files = _uninstalled_files(sys.modules.keys() - ours) if imports.preload else []
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
     order = fork_server.serve(int(descriptor))
     order.channel.close()  # A supervisor takes no second order.
@@ -93,6 +98,8 @@ def main(descriptor: str, path: str, *modules: str) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDING)
     if problem:
         os.environ[PRELOAD_PROBLEM_VARIABLE] = problem
+    for module in imports.helpers:
+        forked_helpers.ForkedHelper(module)
     forked = RankProcess.fork()
     if isinstance(forked, RankProcess):
         os._exit(supervisor.main(*order.arguments, forked=ForkedRank(forked, environment, files)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.job import Job
+from rankwise.supervisor import forked_helpers
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.program import CODE_VARIABLE
 
@@ -38,6 +39,7 @@ class ForkedRank:
             job: The job, with its run directory filled in.
             variables: Those that the rank is to be given.
         """
+        forked_helpers.dismiss()  # The node has been prepared, and they must not pass for the rank's children.
         has_its_variables = read_at_start(job).items() <= self.servers_environment.items()
         if has_its_variables and not (CODE_VARIABLE in variables and self._has_imported_from(job.code_root)):
             return self.process

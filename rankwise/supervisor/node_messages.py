@@ -32,6 +32,17 @@ class Greeting:
 
 
 @dataclass
+class Imports:
+    """What a fork server imports, besides the supervisor."""
+
+    preload: list[str]
+    path: list[str]
+    """What goes at the front of sys.path while `preload` is imported."""
+    helpers: list[str]
+    """The modules of the helper processes that each supervisor may need."""
+
+
+@dataclass
 class Launch:
     """How to start one supervisor. Its variables are `defaults`, then the server's own, then `variables`."""
 
@@ -41,10 +52,8 @@ class Launch:
     """A pattern for those of the server's own variables that are not passed on."""
     variables: dict[str, str]
     read_at_start: dict[str, str]
-    """The rank's variables that must be set before Python starts, or before `preload` is imported."""
-    preload: list[str]
-    path: list[str]
-    """What goes at the front of sys.path while `preload` is imported."""
+    """The rank's variables that must be set before Python starts, or before `imports.preload` is imported."""
+    imports: Imports
     lease_s: float | None
     """How long the controller may be silent before the rank is ended. None for no limit."""
 

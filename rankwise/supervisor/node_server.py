@@ -146,7 +146,7 @@ class NodeServer:
         if facts := self._facts.recent():
             environment[FACTS_VARIABLE] = facts
         try:
-            server = self._server_for([json.dumps(launch.path), *launch.preload], {**common, **launch.read_at_start})
+            server = self._server_for([json.dumps(vars(launch.imports))], {**common, **launch.read_at_start})
         except (OSError, ValueError) as error:
             failed = ForkedProcess(lambda **_: None)
             failed.note_exit(1, f"No fork server could be started: {error}")

@@ -14,7 +14,7 @@ from typing import IO, Any
 from rankwise import schema
 from rankwise.results.records import StagingFailure
 from rankwise.staging.plan import Plan, variable
-from rankwise.supervisor import linux
+from rankwise.supervisor import forked_helpers, linux
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.processes import python
 from rankwise.supervisor.protocol import Ticket
@@ -49,7 +49,9 @@ class Stager:
         self._host = task.hosts[task.index]
         self._on_change = on_change
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(python(__name__), stdin=pipe, stdout=pipe, env=environment, process_group=0)
+        self._process = forked_helpers.take(__name__, environment) or subprocess.Popen(
+            python(__name__), stdin=pipe, stdout=pipe, env=environment, process_group=0
+        )
         self.pid = self._process.pid
         threading.Thread(target=self._follow, args=(task,), name="stager", daemon=True).start()
 
@@ -108,7 +110,8 @@ class _HubPeers:
         return list(self._clients.hub.call("post", tag=f"stage {tag}", size=size, index=self.index, value=value)[0])
 
 
-def _stage() -> None:
+def main() -> None:
+    """Be the staging process: read a task from the standard input, and report on the standard output."""
     from rankwise.staging.engine import stage
     from rankwise.staging.errors import PeerLost, StagingError
     from rankwise.staging.stream import reuse_freed_memory
@@ -138,4 +141,4 @@ def _stage() -> None:
 
 
 if __name__ == "__main__":
-    _stage()
+    main()

@@ -155,12 +155,17 @@ def test_slurm_packs_by_memory(login):
     assert sweep.status == 0 and most_at_once(trials(sweep)) == 4
 
 
-def test_mpi_hosts_are_packed_by_their_slots(login):
-    words = ("+args.together=4", "+args.n=range(6)")
-    sweep = login.run("run", *MPI, *words, "--", login.script(TRIAL), env={"FROM_THE_SUBMITTER": "yes"})
-    runs = trials(sweep)
+def test_mpi_hosts_are_packed_by_their_slots_and_need_no_shared_storage(login, testbed):
+    (testbed.disk("login") / "data").mkdir()
+    (testbed.disk("login") / "data/a.txt").write_text("staged")
+    copy = "import shutil; shutil.copy(os.environ['RANKWISE_DATA'] + '/a.txt', os.environ['RANKWISE_RUN_DIR'])"
+    data = (f"data.source={testbed.local}/data", f"stage.cache_dir={testbed.local}/cache")
+    words = (*MPI, *data, "+args.together=4", "+args.n=range(6)", "--", login.script(f"{TRIAL}    {copy}"))
+    sweep = login.run("run", *words, run_dir=testbed.local / "sweep", env={"FROM_THE_SUBMITTER": "yes"})
+    runs = trials(Run(testbed.disk("login") / "sweep"))
     assert sweep.status == 0 and most_at_once(runs) == 4
     assert {seen(run)["host"] for run in runs} == {"n1", "n2"}
+    assert {text_of(run.dir / "a.txt") for run in runs} == {"staged"}
     assert seen(runs[0])["FROM_THE_SUBMITTER"] == "yes" and "OMPI_COMM_WORLD_RANK" not in seen(runs[0])
     wait_for(lambda: not sweep.survivors())
 

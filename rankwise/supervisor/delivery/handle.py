@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
+from rankwise.supervisor import forked_helpers
 from rankwise.supervisor.delivery.messages import Task
 from rankwise.supervisor.processes import python
 
@@ -44,8 +45,8 @@ class DeliveryProcess:
         self._ready = False
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open("ab") as messages:
-            self._process = subprocess.Popen(
-                python("rankwise.supervisor.delivery.worker"),
+            self._process = forked_helpers.take(forked_helpers.DELIVERY, os.environ, log) or subprocess.Popen(
+                python(forked_helpers.DELIVERY),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=messages,
