@@ -78,6 +78,7 @@ def test_an_mpi_program_that_cannot_exit_after_its_exception(local):
 def test_the_way_in_does_no_harm(local):
     local.script("import builtins; builtins.mark = 'mine'", "site/sitecustomize.py")
     local.script("name = 'own'", "resource.py")
+    local.script("print('never imported')", "site/opcode.py")
     check = """
         import resource, sitecustomize, sys, threading
         watched = "rankwise" in sys.modules
@@ -85,8 +86,8 @@ def test_the_way_in_does_no_harm(local):
         assert not any("startup" in entry for entry in sys.path)
     """
     local.script(check, "a.py")
-    script = "set -e; python a.py; RANKWISE_PYTHON_VERSION=2.7 python a.py; yes | head -1"
-    run = start(local, script, f"+run.env.PYTHONPATH={local.folder / 'site'}").finish()
+    script = "set -e; PYTHONPATH+=:site; python a.py; RANKWISE_PYTHON_VERSION=2.7 python a.py; yes | head -1"
+    run = start(local, script).finish()
     assert run.status == 0 and run.log(0) == "mine own site 1 True\nmine own site 1 False\ny\n"
 
 

@@ -44,12 +44,17 @@ def peer_of(connection: socket.socket) -> tuple[int, int]:
     return pid, user
 
 
-def join() -> None:
+def join(users_folders: list[str]) -> None:
     """Connect to the supervisor, and report to it from now on.
+
+    Args:
+        users_folders: The entries of PYTHONPATH, whose modules may hide standard ones that we have imported.
 
     Raises:
         OSError: The supervisor cannot be reached, as from another host or container.
     """
+    for folder in (_programs_folder(), *users_folders):
+        arming.forget_hidden_modules(folder)
     parent, parents_placement = json.loads(os.environ[PARENT_VARIABLE])
     inner_rank = _inner_rank(parents_placement)
     greeting = {
@@ -65,7 +70,6 @@ def join() -> None:
     signals.absorb_warnings()
     arming.watch_program(arming.arm(channel_fd, fault_fd, supervisor))
     _Ending().watch()
-    arming.forget_hidden_modules(_programs_folder())
 
 
 def _inner_rank(parents_placement: dict[str, str]) -> int | None:

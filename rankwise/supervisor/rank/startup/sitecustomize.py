@@ -36,13 +36,20 @@ def _import_rankwise():
 
 
 def _join():
+    """Have the process report, without the user's PYTHONPATH: a `resource.py` there must not be run by our imports."""
+    whole_path = list(sys.path)
+    users_folders = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    standard_library = os.path.dirname(os.__file__)
     try:
         if _is_ours_to_watch() and _import_rankwise():
+            sys.path[:] = [entry for entry in whole_path if entry not in users_folders or standard_library in entry]
             from rankwise.supervisor.rank import wrapped
 
-            wrapped.join()
+            wrapped.join(users_folders)
     except Exception:  # The program then runs unwatched, and a complaint could spoil output that a script reads.
         return
+    finally:
+        sys.path[:] = whole_path
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
