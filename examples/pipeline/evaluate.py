@@ -9,6 +9,5 @@ slope, offset = json.loads(Path(os.environ["RANKWISE_DATA_TRAIN"], "line.json").
 error = sum((slope * x + offset - y) ** 2 for x, y in points) / len(points)
 
 outputs = Path(os.environ["RANKWISE_RUN_DIR"], "outputs")
-outputs.mkdir(exist_ok=True)
 (outputs / "score.json").write_text(json.dumps({"mean_squared_error": error}))
 print(f"y = {slope:.2f}x + {offset:.2f} has a mean squared error of {error:.4f}")

@@ -16,7 +16,6 @@ points = [(x, 3 * x + 1 + random.gauss(0, 0.1)) for x in xs]
 held_out = count // 5
 
 outputs = Path(os.environ["RANKWISE_RUN_DIR"], "outputs")
-outputs.mkdir(exist_ok=True)
 (outputs / "test.json").write_text(json.dumps(points[:held_out]))
 (outputs / "train.json").write_text(json.dumps(points[held_out:]))
 print(f"{count - held_out} points to train on, and {held_out} to test on")

@@ -26,7 +26,6 @@ for _ in range(epochs):
 
 if dist.get_rank() == 0:
     outputs = Path(os.environ["RANKWISE_RUN_DIR"], "outputs")
-    outputs.mkdir(exist_ok=True)
     (outputs / "line.json").write_text(json.dumps(line.tolist()))
     print(f"loss {loss.item():.4f} after {epochs} epochs on {dist.get_world_size()} ranks")
 dist.destroy_process_group()

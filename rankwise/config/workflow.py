@@ -29,6 +29,8 @@ class Workflow:
     one_rank_by_default: bool = False
     """A node has one rank, or one for each GPU that the user asked for, unless the user gives a count."""
     stages: bool = True
+    is_step: bool = False
+    """It runs as a pipeline's step, so its ranks find an outputs folder in their run directory."""
     decorated: bool = False
     """It is a `@rankwise.workflow` program, whose config may have settings for Hydra itself."""
     pickled: bool = False

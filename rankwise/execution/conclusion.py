@@ -10,7 +10,7 @@ from rankwise.errors import Refused
 from rankwise.execution import own_records
 from rankwise.results import index, metrics
 from rankwise.results.files import write_json
-from rankwise.results.layout import PipelineDir, RunDir
+from rankwise.results.layout import RunDir
 from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger(__name__)
@@ -84,11 +84,10 @@ def update_pipeline(run: RunDir) -> None:
 
 
 def _keep_outputs_folder(run: RunDir) -> None:
-    """Give a step that has removed its outputs folder an empty one, since the steps after it stage that."""
+    """Give a step that has left no outputs folder an empty one, since the steps after it stage that."""
     try:
-        pipeline = index.pipeline_of(run.path)
-        if pipeline and not os.path.lexists(outputs := PipelineDir(pipeline).outputs(run.path.name)):
-            outputs.mkdir()
+        if index.pipeline_of(run.path) and not os.path.lexists(run.outputs):
+            run.outputs.mkdir()
     except OSError as error:
         logger.warning("a result could not be saved: %s", error)
 

@@ -67,7 +67,7 @@ def workflow_of(step: StepSettings, workflows: Mapping[str, Workflow]) -> tuple[
     workflow = _COMMAND if name is None or workflows[name].takes_command else workflows[name]
     if command and not workflow.takes_command:
         raise Refused(f"The workflow {name} takes no command. Give a command or a workflow.")
-    return dataclasses.replace(workflow, command=command, one_rank_by_default=True), words
+    return dataclasses.replace(workflow, command=command, one_rank_by_default=True, is_step=True), words
 
 
 def compose_step(

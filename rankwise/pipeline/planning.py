@@ -50,8 +50,6 @@ class PlannedPipeline:
                 claims.enter_context(directory.released_on_error())
             first_page.write(self.dir.report, "pending")
             write_json(self.dir.record, self.record)
-            for step in self.record.steps:
-                self.dir.outputs(step.name).mkdir(exist_ok=True)
 
 
 def plan(
@@ -117,7 +115,7 @@ def _connect(config: dict[str, Any], step: StepSettings, pipeline: PipelineDir, 
     for name in step.after:
         if dataset_name(name) in map(str.upper, datasets):
             raise Refused(f"One of its datasets has the name of the step {name}, whose outputs it gets. Rename one.")
-        datasets[dataset_name(name)] = {"source": str(pipeline.outputs(name))}
+        datasets[dataset_name(name)] = {"source": str(pipeline.step(name).outputs)}
 
 
 def _take_one_host_by_default(cluster: Any, shared: Any) -> None:

@@ -142,6 +142,11 @@ class RunDir(_Results):
     reserve = _Entry(".reserve")
     _attempts = _Entry("attempts")
 
+    @property
+    def outputs(self) -> Path:
+        """What a pipeline's step leaves for those after it. It is the program's, and so is not among `entries`."""
+        return self.path / "outputs"
+
     def attempt(self, number: int) -> AttemptDir:
         return AttemptDir(self._attempts, number)
 
@@ -180,10 +185,6 @@ class PipelineDir(_Results):
 
     def step(self, name: str) -> RunDir:
         return RunDir(self.path / name)
-
-    def outputs(self, step: str) -> Path:
-        """Return the folder in which a step leaves what is staged for those after it."""
-        return self.path / step / "outputs"
 
 
 def _numbers_in(folder: Path) -> list[int]:

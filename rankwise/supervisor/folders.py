@@ -46,6 +46,8 @@ class Folders(FolderPaths):
         super().__init__(details, rank, host, scratch, shared=shared)
         self.keep(lambda: self.evidence.path.mkdir(parents=True, exist_ok=True))
         self.keep(self.evidence.output.touch)
+        if details.job.workflow.get("is_step"):
+            self.keep(lambda: self.run.outputs.mkdir(exist_ok=True))
         self.mirror: Mirror | None = None
         if not self.shared:
             reserve.set_aside(self.run, min(details.job.world_size, MOST_RANKS_RESERVED))

@@ -19,7 +19,6 @@ STEP = """
     if (folder / f"fail-{name}").exists():
         raise ValueError(f"{name} is broken")
     if name != "silent" and os.environ["RANK"] == "0":
-        outputs.mkdir(exist_ok=True)
         (outputs / "made").write_text(f"{name} {os.environ['RANKWISE_ATTEMPT']}")
 """
 

@@ -8,6 +8,7 @@ import pytest
 from harness import ROOT, Run, wait_for
 
 import rankwise
+from rankwise.supervisor.processes import usable_cores
 
 DIAMOND = """
     steps:
@@ -87,6 +88,7 @@ def test_an_executors_runs_all_wait_for_what_was_the_latest_run(steps, local):
     assert [trial.record["after"] for trial in trials] == [[str(first.run.dir)]] * 2
 
 
+@pytest.mark.skipif(usable_cores() < 2, reason="each local step takes a core")
 @pytest.mark.parametrize("how", ["cancel", pytest.param("Ctrl-C", marks=pytest.mark.slow)])
 def test_independent_steps_run_side_by_side_and_all_are_cancelled(steps, local, how):
     steps.set("hold-one", "hold-other")

@@ -61,6 +61,20 @@ def test_the_example_runs_under_mpirun_without_shared_storage(login, testbed):
 
 
 @pytest.mark.slow
+def test_a_resumed_step_reaches_nodes_that_share_no_storage(cluster_steps, login, testbed):
+    steps = cluster_steps
+    steps.set("fail-three")
+    words = ("+cluster=mpi", "cluster.hosts=[n1,n2]", "steps.one.command.1=silent", "steps.three.cluster.nodes=2")
+    assert steps.start(CHAIN, *words, run_dir=testbed.local / "chain").finish().status == 1
+    pipeline = Run(testbed.disk("login") / "chain")
+    assert steps.printed(pipeline, "two")["got"] == {"ONE": {}}
+    assert steps.printed(pipeline, "three", rank=1)["got"] == {"TWO": {"made": "two 1"}}
+    steps.clear("fail-three")
+    assert login.rankwise("resume", "latest", "steps.two.args.again=1").returncode == 0
+    assert steps.printed(pipeline, "three", rank=1)["got"] == {"TWO": {"made": "two 2"}}
+
+
+@pytest.mark.slow
 def test_the_example_runs_on_slurm(login):
     shutil.copytree(ROOT / "examples" / "pipeline", login.folder, dirs_exist_ok=True)
     pipeline = login.run("pipeline", "--config-dir", ".", "--config-name", "fit", "+cluster=slurm")
