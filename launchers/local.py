@@ -121,7 +121,7 @@ class _ThisMachine(pool.Placer):
         self._timeout_s = submission.requests[0].job.run.start_timeout_s
         can_fork = submission.sweep and fork_server.IS_SUPPORTED
         if can_fork and any(_is_plain(cluster_of(request.job)) for request in submission.requests):
-            self._launch = ServerLaunch(Command(server_command(network.LOOPBACK)))
+            self._launch = ServerLaunch(Command(server_command(network.LOOPBACK), is_supervisor=True))
 
     def find_share(self, job: Job, taken: list[Share]) -> Share | None:
         share = shares.find_share(Need.of(job), [self._node], taken)

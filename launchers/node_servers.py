@@ -39,7 +39,7 @@ class NodeServer:
 
 
 class ServerLaunch:
-    """One command that starts a server on each of `count` nodes. It is sent SIGTERM if this process dies.
+    """One command that starts a server on each of `count` nodes. It ends if this process dies.
 
     Attributes:
         servers: Those that have answered so far.
@@ -55,12 +55,13 @@ class ServerLaunch:
         self._settled = threading.Event()
         self._process: subprocess.Popen[bytes] | None = None
         environment = {**os.environ, **command.variables, TICKET_VARIABLE: self._key}
-        threading.Thread(target=self._run, args=(command.argv, environment), name="rankwise nodes", daemon=True).start()
+        threading.Thread(target=self._run, args=(command, environment), name="rankwise nodes", daemon=True).start()
 
     def wait(self, timeout_s: float) -> str | None:
         """Wait until every server has answered. Return why not, if the command exits or the time runs out first."""
         if not self._settled.wait(timeout_s):
             self._last_lines.append("No answer came within run.start_timeout_s.")
+            self._settled.set()
         if len(self.servers) == self._count:
             return None
         return " ".join(self._last_lines) or "It exited without a word."
@@ -70,17 +71,17 @@ class ServerLaunch:
         if self._process:
             self._process.terminate()
 
-    def _run(self, argv: list[str], environment: dict[str, str]) -> None:
+    def _run(self, command: Command, environment: dict[str, str]) -> None:
         """Start the command and read what it prints. The signal for a parent's death is tied to this thread."""
         try:
             with subprocess.Popen(
-                argv,
+                command.argv,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C is for the controllers, which end their trials in good order.
-                preexec_fn=lambda: linux.die_with_parent(signal.SIGTERM),
+                preexec_fn=None if command.is_supervisor else lambda: linux.die_with_parent(signal.SIGTERM),
             ) as self._process:
                 assert self._process.stdout
                 for line in self._process.stdout:

@@ -28,6 +28,9 @@ from .shares import Need, Node, Share
 
 logger = logging.getLogger("rankwise.launchers")
 
+GIB = 1 << 30
+MOST_NODES_NAMED = 4
+
 
 def is_packed(submission: Submission) -> bool:
     """Return whether a submission is of a sweep with `sweep.pack_nodes`."""
@@ -69,11 +72,9 @@ class Pack(pool.Placer):
         need, nodes = self.need(job), self._nodes()
         if shares.find_share(need, nodes, []):
             return None
-        wanted = f"{counted(need.nodes, 'node')} with {counted(need.gpus or 0, 'GPU')} and {amount(need.memory_bytes)}"
-        had = [
-            f"{node.name} has {counted(len(node.gpus.ids), 'GPU')} and {amount(node.memory_bytes)}" for node in nodes
-        ]
-        return f"it needs {wanted}, and {'; '.join(had[:4]) or 'no node is left'}"
+        wanted = f"cluster.nodes={need.nodes}, gpus_per_node={need.gpus or 0} and mem_gb={need.memory_bytes / GIB:g}"
+        had = [_describe(node) for node in nodes[:MOST_NODES_NAMED]]
+        return f"it has {wanted}, and {'; '.join(had) or 'no node is left'}"
 
     def runs_again(self, run: RunDir, *, was_requeued: bool) -> bool:
         record = last_attempt(run)
@@ -91,6 +92,10 @@ class Pack(pool.Placer):
     def _nodes(self) -> list[Node]:
         members = self._members.values()
         return [each.node for each in members if not each.launch.has_exited and each.node.name not in self._lost]
+
+
+def _describe(node: Node) -> str:
+    return f"{node.name} has {counted(len(node.gpus.ids), 'GPU')} and {amount(node.memory_bytes)}"
 
 
 def last_attempt(run: RunDir) -> AttemptRecord | None:

@@ -78,7 +78,10 @@ class SlurmLauncher(Launcher):
         if cluster.sbatch or cluster.account:  # `check` has seen to the other options.
             script.for_run(request, "TOKEN").rehearse()
 
-    def can_wait_for(self, ref: JobRef) -> bool:
+    def can_wait_for(self, ref: JobRef, after: Sequence[str]) -> bool:
+        sweep = packs.packed_sweep(ref)
+        if sweep and str(sweep.path) not in after:  # Slurm would wait for all the pack's trials to succeed.
+            return False
         return ref.job_id is not None and client.is_here(ref)
 
     def describe(self, submission: Submission) -> str:

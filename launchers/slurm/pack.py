@@ -176,8 +176,10 @@ class BatchStep:
         return count_before + len(new)
 
     def _unfinished(self) -> list[RunStore]:
+        """Return the trials that this job has yet to finish, less those that have been cancelled."""
         records = {store: store.read() for store in self._stores}
-        return [store for store, record in records.items() if not record.finished and record.submission == self._token]
+        ours = {store: record for store, record in records.items() if record.submission == self._token}
+        return [store for store, record in ours.items() if not (record.finished or record.cancelled)]
 
     def _settle_lost_attempts(self) -> None:
         """Judge the attempts whose controllers died with this job's last start, while its log still ends there."""

@@ -65,9 +65,15 @@ def without_needed_packs(refs: Sequence[JobRef]) -> list[JobRef]:
     return [ref for ref in by_job.values() if not _is_a_needed_pack(ref)]
 
 
-def _is_a_needed_pack(ref: JobRef) -> bool:
+def packed_sweep(ref: JobRef) -> SweepDir | None:
+    """Return the sweep whose pack the job is, or None if it is no pack."""
     sweep = SweepDir(RunDir(ref.run_dir).path.parent)
-    if ref.token is None or not sweep.pack(ref.token).exists():
+    return sweep if ref.token and sweep.pack(ref.token).exists() else None
+
+
+def _is_a_needed_pack(ref: JobRef) -> bool:
+    sweep = packed_sweep(ref)
+    if sweep is None or ref.token is None:
         return False
     records = (RunStore(sweep.trial(trial)).read() for trial in trials_of(sweep, ref.token))
     return any(each.submission == ref.token and not (each.finished or each.cancelled) for each in records)

@@ -18,11 +18,12 @@ from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord, ExitRecord, RunRecord
 from rankwise.results.verdict import Verdict
-from rankwise.supervisor import fork_server, processes
+from rankwise.supervisor import fork_server, network, processes
 from rankwise.supervisor.node_messages import Report
 from rankwise.supervisor.protocol import Status
 
 _IMPORTED_ON_USE = ("filelock", "psutil", "rankwise.code.restore", "rankwise.diagnosis.render")
+MOST_AT_ONCE = 10_000
 MOST_TRIALS = 100
 """For one controller process, so that nothing which a trial leaves in it can build up."""
 
@@ -32,6 +33,7 @@ def main(descriptor: str, launcher: str) -> int:
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
     for name in _IMPORTED_ON_USE:
         importlib.import_module(name)
+    network.allow_connections(2 * MOST_AT_ONCE)  # The server holds two descriptors for each controller.
     registry.get(launcher)
     conclusion.load_ahead()
     schema.prepare(Job, Cluster, Sweep, RunRecord, AttemptRecord, ExitRecord, Verdict, Status, Report)

@@ -306,10 +306,11 @@ class Launcher(JobTracker):
         A pipeline asks this of every step before it submits the first.
         """
 
-    def can_wait_for(self, ref: JobRef) -> bool:
+    def can_wait_for(self, ref: JobRef, after: Sequence[str]) -> bool:
         """Return whether a job can be made to wait for `ref`, an unfinished job of this launcher's.
 
-        If it cannot, the submitter does the waiting, and only then calls `submit`.
+        `after` is the waiting job's `run.after`. If it cannot, the submitter does the waiting, and only then calls
+        `submit`.
         """
         return False
 

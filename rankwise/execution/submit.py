@@ -102,7 +102,7 @@ def _submit_after_others(submission: Submission, path: Path) -> None:
 def _can_wait_for(job: Job, launcher: str, ref: JobRef) -> bool:
     """Return whether the launcher of `job` can make it wait for `ref`, which is a job of `launcher`."""
     try:
-        return launcher == job.config["cluster"]["launcher"] and launcher_of(job).can_wait_for(ref)
+        return launcher == job.config["cluster"]["launcher"] and launcher_of(job).can_wait_for(ref, job.run.after)
     except NoAnswer as error:
         raise Refused(f"The job could not be submitted: {error}") from None
 

@@ -4,6 +4,7 @@
 Orders and exits are lines of JSON on a socket between the two. This needs Linux.
 """
 
+import contextlib
 import gc
 import itertools
 import json
@@ -250,12 +251,14 @@ class _Server:
 
     def _fork(self, order: dict[str, Any]) -> Order | None:
         """Fork a child. Return its order in that child, and None in the server."""
-        output = os.memfd_create("output")
-        ours, theirs = socket.socketpair()
         try:
-            pid = os.fork()
+            with contextlib.ExitStack() as on_error:
+                output = os.memfd_create("output")
+                on_error.callback(os.close, output)
+                ours, theirs = map(on_error.enter_context, socket.socketpair())
+                pid = os.fork()
+                on_error.pop_all()
         except OSError as error:
-            os.close(output)
             self._report(order["number"], 1, f"No process could be started: {error}")
             return None
         if pid:

@@ -1,6 +1,7 @@
 """Addresses, interfaces and ports."""
 
 import logging
+import resource
 import socket
 import sys
 from dataclasses import dataclass
@@ -106,3 +107,13 @@ def reserve_port() -> tuple[int, socket.socket]:
     if sys.platform != "linux":
         holder.close()
     return port, holder
+
+
+def allow_connections(count: int) -> None:
+    """Raise the limit on open files, if it is too low for that many connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 512
+    if hard != resource.RLIM_INFINITY:
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

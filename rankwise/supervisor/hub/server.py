@@ -3,7 +3,6 @@
 import dataclasses
 import logging
 import os
-import resource
 import socket
 import time
 from collections.abc import Mapping, Sequence
@@ -16,7 +15,7 @@ from rankwise.results.files import append_line, read_record, write_atomically, w
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import AttemptRecord
 from rankwise.staging.plan import variable
-from rankwise.supervisor import signals
+from rankwise.supervisor import network, signals
 from rankwise.supervisor.hub import placement
 from rankwise.supervisor.hub.listener import Caller, Listener
 from rankwise.supervisor.hub.monitor import Monitor
@@ -87,7 +86,7 @@ class Hub:
         self._saved: AttemptRecord | None = None
         self._clock = time.monotonic()
         self._next_tick = self._next_housekeeping = self._next_sign_of_life = 0.0
-        _allow_connections(5 * job.world_size)
+        network.allow_connections(5 * job.world_size)
         self.ticket = listener.ticket
         self._deliveries: Deliveries | None = None
         nonce = listener.nonce
@@ -333,13 +332,3 @@ class Hub:
 
 def _share_done(progress: dict[str, Any]) -> float:
     return progress["done"] / progress["total"] if progress["total"] else 0.0
-
-
-def _allow_connections(count: int) -> None:
-    """Raise the limit on open files, if it is too low for that many connections."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = count + 512
-    if hard != resource.RLIM_INFINITY:
-        wanted = min(wanted, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
