@@ -124,11 +124,12 @@ def measure(faults: int = FAULTS, seed: int = 0) -> list[tuple[str, str, str]]:
         started.process.wait()
         steps = f"train.steps={run.metrics[-1]['step'] + 10}"
         login.rankwise("resume", run.dir, steps).check_returncode()
-        undisturbed = login.start(
-            "train", *TRAINING, steps, f"cluster.ranks_per_node={RANKS}", "cluster.cpus_per_rank=1"
-        )
+        disturbed_losses = losses(run)
+    with tempfile.TemporaryDirectory() as name:
+        shape = (f"cluster.ranks_per_node={RANKS}", "cluster.cpus_per_rank=1")
+        undisturbed = Machine(Path(name)).start("train", *TRAINING, *shape, steps)
         undisturbed.process.wait()
-        disturbed_losses, expected = losses(run), losses(undisturbed.run)
+        expected = losses(undisturbed.run)
     verdicts = ", ".join(f"{count} {kind}" for kind, count in kinds.most_common())
     comparison = "equal" if disturbed_losses == expected else "DIFFERENT"
     return [

@@ -21,7 +21,8 @@ from harness import PROGRAMS, Machine, Testbed, wait_for
 from programs.restarted import STEP_S
 
 from rankwise.diagnosis.render import columns
-from rankwise.results.files import read_lines
+from rankwise.results.files import read_json, read_lines
+from rankwise.results.layout import RunDir
 
 Row = tuple[str, str, str]
 
@@ -100,9 +101,10 @@ class Job:
         return statistics.median(seconds)
 
     def time_node_loss(self, testbed: Testbed) -> float:
-        """Power off n2, and return the time from the hub's order to stop until the first step."""
+        """Power off rank 1's node, and return the time from the hub's order to stop until the first step."""
+        host = read_json(RunDir(self.run_dir).attempts()[-1].record)["hosts"][1]
         lost = time.time()
-        testbed("kill", "n2")
+        testbed("kill", host)
         stepped = self.wait_for_event("stepped", lost)
         return stepped - min(stop for stop in self.timeline("stop") if stop > lost)
 
@@ -116,7 +118,7 @@ def running(machine: Machine, launcher: Sequence[str], kind: str) -> Iterator[Jo
     try:
         yield job
     finally:
-        job.process.send_signal(signal.SIGINT)  # That only detaches from a Slurm job, which ends with its testbed.
+        job.process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):  # The clean-up kills what is left.
             job.process.wait(10)
         machine.clean_up()
@@ -141,19 +143,24 @@ def restart_rows(folder: Path, kills: int) -> list[Row]:
         with running(Machine(folder), launcher, kind) as job:
             return job.time_restarts(kills, until)
 
-    def on_slurm(overrides: Sequence[str], kind: str, until: str) -> tuple[float, float]:
+    def on_slurm(testbed: Testbed, overrides: Sequence[str], kind: str, until: str) -> tuple[float, float]:
         """Return a rank's restart and, under torch, a node's."""
-        testbed = Testbed(cred_expire_s=SLURMS_CRED_EXPIRE_S)
-        with testbed, running(testbed.host("login", folder), (*SLURM, *overrides), kind) as job:
+        login = testbed.host("login", folder)
+        with running(login, (*SLURM, *overrides), kind) as job:
             rank_s = job.time_restarts(kills, until)
-            return rank_s, job.time_node_loss(testbed) if kind == "torch" else 0
+            node_s = job.time_node_loss(testbed) if kind == "torch" else 0
+            login.command("scancel", "--me")
+        return rank_s, node_s
 
     ft_launcher = (str(install_ft_launcher()), *PEER_OPTIONS, "--ignore-missing-fault-tol-cfg")
     torchrun_line, ft_line = local(TORCHRUN, "bare", "born"), local(ft_launcher, "bare", "born")
     torchrun_step, ft_step = local(TORCHRUN, "torch", "stepped"), local(ft_launcher, "torch", "stepped")
-    lines = {"local": local(LOCAL, "bare", "born"), "Slurm": on_slurm((), "bare", "born")[0]}
-    swaps = {"": on_slurm((), "torch", "stepped"), ", with run.preload": on_slurm((PRELOAD,), "torch", "stepped")}
-    steps = {"local": local((*LOCAL, PRELOAD), "torch", "stepped"), "Slurm": swaps[", with run.preload"][0]}
+    lines, steps = {"local": local(LOCAL, "bare", "born")}, {"local": local((*LOCAL, PRELOAD), "torch", "stepped")}
+    with Testbed(nodes=6, cred_expire_s=SLURMS_CRED_EXPIRE_S) as testbed:
+        lines["Slurm"], _ = on_slurm(testbed, (), "bare", "born")
+        cold = on_slurm(testbed, (), "torch", "stepped")
+        warm = on_slurm(testbed, (PRELOAD,), "torch", "stepped")
+    steps["Slurm"] = warm[0]
 
     rows = []
     for way, seconds in lines.items():
@@ -163,7 +170,7 @@ def restart_rows(folder: Path, kills: int) -> list[Row]:
         peers = f"{seconds:.2f} s; torchrun {torchrun_step:.2f} s, ft_launcher {ft_step:.2f} s"
         measured = f"{seconds / torchrun_step:.2f} of torchrun ({peers})"
         rows.append((f"SIGKILL to the first step, with run.preload, {way}", measured, "0.5"))
-    for setting, (rank_s, node_s) in swaps.items():
+    for setting, (rank_s, node_s) in (("", cold), (", with run.preload", warm)):
         measured = f"{node_s / rank_s:.2f} of a rank's restart ({node_s:.2f} s, {rank_s:.2f} s)"
         rows.append((f"a node powered off, from its detection to the first step{setting}", measured, "1.5"))
     return rows

@@ -14,7 +14,7 @@ from rankwise.execution.signals import Signals, describe_signal
 from rankwise.job import Job
 from rankwise.results import metrics, reserve
 from rankwise.results.layout import AttemptDir, RunDir
-from rankwise.supervisor import processes
+from rankwise.supervisor import fence, processes
 from rankwise.supervisor.hub.listener import Listener
 from rankwise.supervisor.hub.server import Hub
 
@@ -25,9 +25,8 @@ SIGNAL_GRACE_S = 6.0
 EXIT_PATIENCE_S = 3.0
 EXIT_PATIENCE_AFTER_SUCCESS_S = 30.0
 EXIT_PATIENCE_AFTER_LOSS_S = 0.3
+EXIT_PATIENCE_WITHOUT_A_HOST_S = 0.04
 CANCEL_CHECK_S = 1.0
-FENCE_S = 0.7
-"""A supervisor that cannot reach the hub looks for the given-up marker twice a second, and then kills its rank."""
 
 
 class AttemptRunner:
@@ -57,7 +56,6 @@ class AttemptRunner:
         if standby:
             self._not_ours -= standby.launch.pids
         self._exits_seen = 0
-        self._fenced_at = 0.0
         self._next_cancel_check = 0.0
 
     def __enter__(self) -> "AttemptRunner":
@@ -90,7 +88,7 @@ class AttemptRunner:
                 if not monitor.over:
                     meanwhile()
         if self.record.silent:
-            self._fence_silent_ranks()
+            fence.give_up(self.attempt)
         self.record.ended = time.time()
         reserve.free_for_verdict(self._run)
         self.hub.save()
@@ -103,12 +101,7 @@ class AttemptRunner:
         log = self.attempt.launcher_log
         size_before_release = log.stat().st_size if log.exists() else None
         self.hub.release(int(not self.record.succeeded))
-        self._wait_for_exits(self._exit_patience_s())
-        self._launch.terminate()
-        # srun would wait half a minute for a node that does not answer.
-        self._wait_for_exits(0.1 if self._lost_a_host() else EXIT_PATIENCE_S)
-        processes.end_descendants(grace_s=0.2, spare=self._not_ours)
-        time.sleep(max(0.0, self._fenced_at - time.monotonic()))
+        self._end_launch()
         self.hub.close()
         if size_before_release is None:
             return
@@ -119,13 +112,29 @@ class AttemptRunner:
             logger.debug("%s could not be cut: %s", log, error)
         self._job.secrets(hub_key=self.hub.ticket.key).scrub_file(log)
 
-    def _fence_silent_ranks(self) -> None:
-        """Tell the supervisors that the hub cannot reach, by way of the run directory, to kill their ranks."""
-        try:
-            self.attempt.given_up_marker.touch()
-        except OSError as error:
-            logger.warning("Ranks that do not answer may still be running: %s", error)
-        self._fenced_at = time.monotonic() + FENCE_S
+    def _end_launch(self) -> None:
+        """Let the released supervisors leave, and end what is left. srun would wait half a minute for a lost node."""
+        if self._lost_a_host():
+            self._wait_for_hang_ups()
+            patience_s = EXIT_PATIENCE_WITHOUT_A_HOST_S
+        else:
+            self._wait_for_exits(self._exit_patience_s())
+            patience_s = EXIT_PATIENCE_S
+        self._launch.terminate()
+        self._wait_for_exits(patience_s)
+        processes.end_descendants(grace_s=min(0.2, patience_s), spare=self._not_ours)
+        if self.record.silent:
+            monitor = self.hub.monitor
+            last_heard = max(monitor.members[rank].heard for rank in self.record.silent)
+            fence.wait_until_killed(self.attempt, self.record.silent, monitor.now - last_heard)
+
+    def _wait_for_hang_ups(self) -> None:
+        """Wait until every supervisor that was still answering has exited."""
+        members, silent = self.hub.monitor.members, set(self.record.silent)
+        deadline = time.monotonic() + EXIT_PATIENCE_AFTER_LOSS_S
+        while time.monotonic() < deadline and not all(members[rank].closed for rank in members.keys() - silent):
+            self.hub.turn(0.02)
+            self.hub.find_closed(quiet_s=0)
 
     def _lost_a_host(self) -> bool:
         silent = set(self.record.silent)

@@ -14,6 +14,7 @@ from rankwise.job import Job
 from rankwise.results.files import read_record, write_json
 from rankwise.results.layout import AttemptDir
 from rankwise.results.records import AttemptRecord, Interruption, RunRecord
+from rankwise.supervisor import fence
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +160,7 @@ def settle_requeued(
         if store.read() != expected:
             return None
         _record_ending(attempt, ending, expected.world_size)
-        attempt.given_up_marker.touch()  # A batch host that only fell silent still has its hub and its ranks.
+        fence.give_up(attempt)  # A batch host that only fell silent still has its hub and its ranks.
         verdict = conclusion.judge_last_attempt(store.run)
         decision = restart_policy.decide_for(job, store.run, expected, verdict)
         applied = store.mark_requeued(expected) if decision.again else store.finish(verdict, expected)

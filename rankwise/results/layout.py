@@ -24,6 +24,7 @@ class RankDir:
     output = _Entry("output.log")
     output_times = _Entry("output.times.jsonl")
     exit = _Entry("exit.json")
+    cut_off_marker = _Entry(".cut-off")
     errors = _Entry("errors.jsonl")
     fault = _Entry("fault.txt")
     crash = _Entry("crash.json")

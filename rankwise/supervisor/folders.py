@@ -8,6 +8,7 @@ from pathlib import Path
 from rankwise.results import reserve
 from rankwise.results.files import forget_failed_lookups
 from rankwise.results.layout import RunDir
+from rankwise.supervisor.fence import CutOff
 from rankwise.supervisor.mirror import Mirror
 from rankwise.supervisor.protocol import AttemptDetails, Ticket
 from rankwise.supervisor.scratch import Claim, Scratch
@@ -44,6 +45,7 @@ class Folders(FolderPaths):
         self.claim = Claim(scratch, rank)
         shared = shares_file(RunDir(details.run_dir).attempt(details.attempt).nonce, details.nonce)
         super().__init__(details, rank, host, scratch, shared=shared)
+        self.cut_off = CutOff(self.attempt, rank)
         self.keep(lambda: self.evidence.path.mkdir(parents=True, exist_ok=True))
         self.keep(self.evidence.output.touch)
         if details.job.workflow.get("is_step"):
@@ -59,13 +61,6 @@ class Folders(FolderPaths):
             reserve.draw_on(self.run, write)
         except OSError as error:
             logger.debug("Evidence could not be written to %s: %s", self.run.path, error)
-
-    def attempt_was_given_up(self) -> bool:
-        """Return whether the run has gone on without this node. Only a node that shares the run directory can tell."""
-        if not self.shared:
-            return False
-        forget_failed_lookups(self.attempt.given_up_marker)
-        return os.path.exists(self.attempt.given_up_marker)
 
     def leave(self, *, attempt_is_over: bool = False) -> None:
         """Give up the scratch folder, and remove it if nobody else needs it and all that it holds was delivered.

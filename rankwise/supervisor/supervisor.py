@@ -166,6 +166,7 @@ class Supervisor:
             self._node.wait_for_survey(SURVEY_AFTER_FAILURE_S)
         delivery = self._node.delivery
         processes.end_descendants(spare=[delivery.pid] if delivery else [])
+        self._folders.cut_off.end()
         if self._rank:
             self._rank.output.finish()
         self._record.time = self._record.time or time.time()

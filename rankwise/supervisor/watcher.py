@@ -193,7 +193,9 @@ class RankWatcher:
 
         It gets no warning, on which it might save a checkpoint over that of the next attempt.
         """
-        if self._hub.silent_s > HEARTBEAT_S and self._folders.attempt_was_given_up():
+        if self._hub.silent_s <= HEARTBEAT_S:
+            self._folders.cut_off.end()
+        elif self._folders.shared and self._folders.cut_off.was_given_up():
             self._observer.stopping = self._reporting.was_given_up = True
             processes.end_descendants(grace_s=0)
 

@@ -9,6 +9,9 @@ import psutil
 import pytest
 from harness import MPI, SLURM, TINY, environment, text_of, wait_for, wait_until_busy
 
+from rankwise.results.layout import RunDir
+from rankwise.supervisor import fence
+
 slow = pytest.mark.slow
 WITH_A_SPARE = {
     "slurm": ("cluster=slurm", "cluster.nodes=2", "cluster.spare_nodes=1"),
@@ -258,6 +261,18 @@ def test_a_restart_goes_on_with_the_staged_data_whatever_became_of_the_source(lo
     staging = (f"data.source={data}", f"stage.cache_dir={local.folder}/cache")
     run = local.run("run", "cluster.ranks_per_node=1", "run.max_restarts=2", *staging, "--", script)
     assert run.status == 0 and [run.log(0, attempt) for attempt in (1, 2, 3)] == ["as staged\n"] * 3
+
+
+def test_a_rank_without_its_hub_runs_on_until_its_attempt_is_given_up(local):
+    started = local.start("run", "cluster.ranks_per_node=1", "--", TINY, "wait")
+    wait_until_busy(started.run, 1)
+    attempt, rank = RunDir(started.run.dir).attempt(1), environment(started.run, 0)["pid"]
+    os.kill(started.run.record["owner"]["pid"], signal.SIGSTOP)
+    wait_for(attempt.rank(0).cut_off_marker.exists)
+    assert psutil.pid_exists(rank)
+    fence.give_up(attempt)
+    wait_for(lambda: not attempt.rank(0).cut_off_marker.exists())
+    assert not psutil.pid_exists(rank) and not attempt.rank(0).exit.exists()
 
 
 def test_an_unused_standby_leaves_nothing(local):

@@ -15,6 +15,8 @@ DUMP_S: dict[Failure, float] = {"cause": 0.0, "echo": 1.5, "timeout": 7.5}
 _GRAVEST_FIRST: tuple[Failure, ...] = ("cause", "timeout", "echo")
 MOST_WARNINGS = 16
 KILL_AFTER_S = 1.0
+KILL_STALLED_AFTER_S = 0.2
+"""Ranks that are waiting for a lost node can save nothing."""
 ANSWER_S = 2.5 * HEARTBEAT_S
 """A supervisor that has said nothing for this long is not waited for, once the job is ending."""
 AFTER_DUMP_S = 1.5 * HEARTBEAT_S
@@ -290,7 +292,7 @@ class Monitor:
         if silent and (others_stalled or not self.started):
             where = name_hosts(sorted({status.host for status in silent}))
             self._say("warning", f"No word from {name_ranks([s.rank for s in silent])} on {where} for {timeout_s:g} s.")
-            self.stop("lost")
+            self.stop("lost", grace_s=KILL_STALLED_AFTER_S)
 
     def _look_for_stall(self) -> None:
         """Take stacks and warn when progress has stopped. End the job when all activity has."""
