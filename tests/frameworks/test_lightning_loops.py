@@ -121,6 +121,14 @@ def test_steps_that_a_loss_scaler_skips_are_not_nans(fit, monkeypatch, scaled, e
     assert found == expected
 
 
+def test_each_batch_is_progress_and_output_still_counts(fit, monkeypatch):
+    monkeypatch.setattr(link, "logged", 0)
+    monkeypatch.setattr(link, "step", None)
+    fit(max_epochs=2, accumulate_grad_batches=2, num_sanity_val_steps=0)
+    assert link.logged == 16
+    assert link.step is None  # Once a rank counts steps, the hub takes nothing else for progress.
+
+
 def test_an_error_in_the_callback_is_logged_and_training_goes_on(fit, monkeypatch, capsys):
     monkeypatch.setattr(training, "log", lambda step, **values: 1 / 0)
     assert fit(max_steps=6, log_every_n_steps=1).global_step == 6
