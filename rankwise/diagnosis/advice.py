@@ -71,7 +71,7 @@ _ADVICE = [
         _LOOK + "  # cluster.setup can put the program on PATH",
         "check that the program is installed on {host}, and on its PATH",
         pattern=r"execv[ep]|(?:command|: \w+:) not found|specified (?:executable|application)|_proxy: No such"
-        r"|rted: No ",
+        r"|rted: No |is not on this node.s PATH|which this node lacks|does not exist on this node",
     ),
     _Advice(
         _DATA_ERRORS,

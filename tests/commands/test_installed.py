@@ -100,3 +100,14 @@ def test_other_mpi_libraries(other_mpi, login, attached):
         run = login.spawn(*under, other_mpi / "python", *words, run_dir=folder).finish()
         assert run.blame == blame and bool(run.status) == bool(fault)
         assert fault or "sum of ranks 6 of 4" in run.log(3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attached", [False, True], ids=["ours", "attached"])
+def test_a_binary_of_another_mpi(other_mpi, local, attached):
+    """The mpirun on the PATH is the system's, which would start it as two worlds of one."""
+    local.command(other_mpi / "mpicc", PROGRAMS / "native" / "solver.c", "-o", "solver", check=True)
+    as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    under = [other_mpi / "mpirun", "-n", "2", "-host", "localhost:2"] if attached else []
+    run = local.run("run", "cluster.ranks_per_node=2", "--", "./solver", "none", under=under, env=as_root)
+    assert run.status == 0 and "rank 1 of 2 is ready" in run.log(1)
