@@ -149,7 +149,7 @@ def restart_rows(folder: Path, kills: int) -> list[Row]:
         with running(login, (*SLURM, *overrides), kind) as job:
             rank_s = job.time_restarts(kills, until)
             node_s = job.time_node_loss(testbed) if kind == "torch" else 0
-            login.command("scancel", "--me")
+            login.rankwise("cancel", job.run_dir)
         return rank_s, node_s
 
     ft_launcher = (str(install_ft_launcher()), *PEER_OPTIONS, "--ignore-missing-fault-tol-cfg")

@@ -69,7 +69,8 @@ def explain_lost_attempt(ref: JobRef, status: JobStatus, attempt: AttemptDir) ->
     is_requeued = status.phase == "queued"
     interruption = _stated(record, log, status.state)
     if interruption is None and record.ended is None and _hosts(record):  # The hub died without a word.
-        dead = client.unresponsive(_hosts(record))
+        batch_host = [ref.owner.host] if ref.owner else []  # It runs no rank once a spare has taken its place.
+        dead = client.unresponsive(sorted({*_hosts(record), *batch_host}))
         interruption = Interruption("node_failure", "Slurm has lost touch with it", dead) if dead else None
     if interruption is None and is_requeued and (record.signalled or record.reason == "signal"):
         interruption = _REQUEUED

@@ -6,14 +6,16 @@ import pytest
 import simulation
 
 from launchers.mpi.launcher import MpiLauncher
-from launchers.slurm import allocation, client, sbatch_options
+from launchers.slurm import allocation, client, interruptions, sbatch_options
 from launchers.slurm.launcher import SlurmLauncher
 from rankwise.config.cluster import Cluster
 from rankwise.errors import Refused
 from rankwise.execution.host_choice import HostChoice
-from rankwise.execution.interfaces import NoAnswer
+from rankwise.execution.interfaces import JobRef, JobStatus, NoAnswer
 from rankwise.execution.restart_policy import Outcome, could_restart, decide, suspect_hosts
+from rankwise.results.files import write_json
 from rankwise.results.layout import RunDir
+from rankwise.results.records import AttemptRecord, Owner
 from rankwise.results.verdict import Verdict
 
 
@@ -126,3 +128,12 @@ def test_under_mpirun_the_spares_are_the_last_of_the_list():
     assert MpiLauncher().resolve(Cluster(hosts="n[1-5]", spare_nodes=2)) == 3
     with pytest.raises(Refused, match=r"is 4 \+ 2, but only 5 hosts"):
         MpiLauncher().resolve(Cluster(hosts="n[1-5]", nodes=4, spare_nodes=2))
+
+
+def test_a_lost_batch_host_is_named_though_it_ran_no_rank(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "unresponsive", lambda hosts: [host for host in hosts if host == "n1"])
+    attempt = RunDir(tmp_path).attempt(1)
+    write_json(attempt.record, AttemptRecord(started=1, hosts=["n2", "n3"]))
+    ref = JobRef(str(tmp_path), "token", "7", owner=Owner("n1", 1))
+    lost = interruptions.explain_lost_attempt(ref, JobStatus("queued"), attempt).interruption
+    assert (lost.kind, lost.hosts) == ("node_failure", ["n1"])
