@@ -18,7 +18,7 @@ STEP = """
         time.sleep(0.05)
     if (folder / f"fail-{name}").exists():
         raise ValueError(f"{name} is broken")
-    if name != "silent" and os.environ["RANK"] == "0":
+    if name != "silent" and os.environ["RANK"] == "0" and outputs.exists():  # A lone run has no such folder.
         (outputs / "made").write_text(f"{name} {os.environ['RANKWISE_ATTEMPT']}")
 """
 
