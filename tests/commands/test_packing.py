@@ -224,3 +224,13 @@ def test_a_trial_on_a_node_that_is_cut_off_ends_before_it_runs_again(login, test
         assert again["host"] != "n2"
         assert not psutil.pid_exists(runs[number].json("attempts/1/ranks/0/exit.json")["pid"])
         assert runs[number].json("attempts/1/ranks/0/exit.json")["time"] < again["began"]
+
+
+@pytest.mark.slow
+def test_a_pack_outlives_the_node_of_its_pool(login, testbed):
+    started = start_waiting(login, SLURM, "watch.node_timeout_s=4")
+    wait_for(lambda: trials(started.run)[0].record["state"] == "succeeded")
+    testbed("kill", "n1")
+    wait_for(lambda: all(trial.record["attempts"] == 2 for trial in trials(started.run)[1:5]), 150)
+    (login.folder / "go").touch()
+    assert started.finish(120).status == 0 and starts(login) == [0, 1, 1, 2, 2, 3, 3, 4, 4, 5]
