@@ -6,6 +6,7 @@ Each supervisor forks its rank before it has a thread or a socket. So the rank s
 `run.preload` imported, and with nothing else of the supervisor's but its modules.
 """
 
+import atexit
 import gc
 import importlib
 import json
@@ -67,6 +68,17 @@ def _reseed() -> None:
         sys.modules["torch"].default_generator.seed()
 
 
+def _unfreeze_if_needed() -> None:
+    """Let the last collection free the server's objects too, if the program has left one that needs finalizing.
+
+    A frozen object may hold one of the program's functions, and so its globals, and so a file that was never flushed.
+    Walking all that is frozen copies its pages, so that is not done otherwise.
+    """
+    kinds = set(map(type, gc.get_objects()))
+    if any("__del__" in vars(base) for kind in kinds for base in kind.__mro__):
+        gc.unfreeze()
+
+
 def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]) -> None:
     """Run the bootstrap as a new Python would. The interpreter then exits in the usual way."""
     forked_helpers.forget()
@@ -75,6 +87,7 @@ def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]
             del os.environ[name]
     os.environ.update(set_by_imports, PYTHONUNBUFFERED="1")
     _reseed()
+    atexit.register(_unfreeze_if_needed)
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
     bootstrap.main(*arguments)
 

@@ -68,7 +68,8 @@ def start_waiting(login, way, *overrides, count=6):
 
 def test_a_forked_rank_is_as_a_new_one(local):
     script = local.script("""
-        import json, os, random, signal, sys, tempfile, threading
+        import json, logging, os, random, signal, sys, tempfile, threading
+        logging.getLogger().addFilter(lambda record: True)  # Now the server's logger holds our globals.
         preloaded = "numpy.random" in sys.modules
         import numpy
         left_open = open(os.environ["RANKWISE_RUN_DIR"] + "/left-open", "w")
