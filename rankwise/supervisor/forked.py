@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rankwise import schema
+from rankwise.code import comparison_cache
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
 from rankwise.supervisor import fork_server, forked_helpers, signals
@@ -28,7 +29,7 @@ from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails
 from rankwise.supervisor.rank import bootstrap, preload
 
 _SUPERVISORS_OWN = (TICKET_VARIABLE, FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE)
-_IMPORTED_ON_USE = ("gzip", "rankwise.code.restore", "rankwise.supervisor.rank.calling", "encodings.idna")
+_IMPORTED_ON_USE = ("gzip", "rankwise.supervisor.rank.calling", "encodings.idna")
 _USED_BY_STAGER = ("rankwise.staging.engine",)
 _COLLECTION_THRESHOLDS = gc.get_threshold()
 
@@ -82,6 +83,7 @@ def _unfreeze_if_needed() -> None:
 def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]) -> None:
     """Run the bootstrap as a new Python would. The interpreter then exits in the usual way."""
     forked_helpers.forget()
+    comparison_cache.close_memory()
     for name in list(os.environ):
         if name.startswith(PREFIX) or name in _SUPERVISORS_OWN:
             del os.environ[name]
@@ -104,6 +106,7 @@ def main(descriptor: str, imports_text: str) -> None:
     set_by_imports = _preload(descriptor, imports)
     files = _uninstalled_files(sys.modules.keys() - ours) if imports.preload else []
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
+    comparison_cache.open_memory()
     order = fork_server.serve(int(descriptor))
     order.channel.close()  # A supervisor takes no second order.
 

@@ -43,14 +43,14 @@ def provide_code(job: Job, folders: Folders, ticket: Ticket, earlier: list[list[
     """
     if job.code_root is None:
         return {}
-    from rankwise.code import restore
+    from rankwise.code import comparison_cache, restore
 
     if not folders.shared:
         with contextlib.closing(HubClient(ticket)) as hub:
             HubFiles(hub, folders.run.path).pull(folders.run.code)
     root = Path(job.code_root)
     outputs = restore.written_by_the_job(folders.run.code, root, earlier)
-    if restore.is_unchanged(folders.run.code, root, outputs):
+    if comparison_cache.is_unchanged(folders.run.code, root, outputs):
         return {}
     folder = folders.run.unpacked_code
     if not os.path.isdir(job.cwd):
