@@ -157,6 +157,7 @@ def test_optuna_drives_trials_of_two_nodes_on_slurm(login, packing):
     trials = [Run(run.dir / trial) for trial in "012"]
     assert run.status == 0 and f"Best value: {min(trial.record['result'] for trial in trials)}" in run.output
     assert all(len(set(trial.json("attempts/1/attempt.json")["hosts"])) == 2 for trial in trials)
+    assert (trials[0].record["job_id"] == trials[1].record["job_id"]) == bool(packing)
 
 
 @pytest.mark.slow
