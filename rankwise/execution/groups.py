@@ -51,7 +51,7 @@ def submit_and_follow(
         live = [run for run in labels if run in submitted or not RunStore(RunDir(run)).read().finished]
         group = index.group_dir(path)
         try:
-            _follow(launcher, deque((run, labels[run]) for run in live), group.run_noun)
+            _follow(launcher, path, deque((run, labels[run]) for run in live))
         except KeyboardInterrupt:
             follow.detach(launcher, path, group.noun)
             raise
@@ -74,8 +74,11 @@ def _deciding_launcher(requests: Sequence[Request], any_run: RunDir) -> Launcher
     return min(map(registry.get, sorted(names)), key=lambda launcher: launcher.detaches)
 
 
-def _follow(launcher: Launcher, unwatched: deque[tuple[Path, str]], noun: str) -> None:
+def _follow(launcher: Launcher, path: Path, unwatched: deque[tuple[Path, str]]) -> None:
     """Say how each run ends, and how many the scheduler has in each state. Each run comes with its label."""
+    from rankwise.report.groups import refresh_if_due
+
+    noun = index.group_dir(path).run_noun
     # Without a scheduler runs start in order, so those far down the list need no watching yet.
     most_watched = len(unwatched) if launcher.detaches else MOST_WATCHED
     live: dict[RunHandle, str] = {}
@@ -95,6 +98,7 @@ def _follow(launcher: Launcher, unwatched: deque[tuple[Path, str]], noun: str) -
             next_news = time.monotonic() + NEWS_EVERY_S
             statuses = [handle.job_status for handle in live if handle.job_status]
             news.tell(statuses, _describe(statuses, noun))
+            refresh_if_due(path)
 
 
 def _describe(statuses: list[JobStatus], noun: str) -> str:

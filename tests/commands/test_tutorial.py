@@ -19,7 +19,7 @@ def test_the_tutorial_runs_as_it_is_written(login):
         assert re.sub(r", \d+ s in", "", line) in printed
     assert (crashed.record["state"], crashed.record["attempts"]) == ("succeeded", 2)
 
-    assert restarted.log(0, attempt=2).startswith("step 30")
+    assert re.findall(r"step (\d+)", restarted.log(0, attempt=2)) == ["30", "40"]
     assert [row["step"] for row in restarted.metrics] == list(range(1, 41))
     assert "the best is 1 (args.lr=0.1)" in sweep.verdict["summary"]
     assert (pipeline.dir / "train/outputs/model.pt").exists()
