@@ -23,7 +23,7 @@ from rankwise.log import log_to_stderr
 from rankwise.supervisor import network, processes, visible_gpus
 from rankwise.supervisor.cgroup import MemoryGroup
 from rankwise.supervisor.events import ORPHANED, Events
-from rankwise.supervisor.fork_server import ForkedProcess, ForkServer
+from rankwise.supervisor.fork_client import ForkedProcess, ForkServer
 from rankwise.supervisor.node_messages import FACTS_VARIABLE, GREETING, REPORTED, Greeting, Launch, Report, Request
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, TICKET_VARIABLE, WARNINGS, encode
 from rankwise.wire import keyed_socket
