@@ -35,8 +35,8 @@ FIRST_EVENTS, LAST_EVENTS = 40, 20
 TAIL_LINES = 40
 LONGEST_LINE = 2000
 _EVENTS = {
-    "joined": "Every rank has its place.",
-    "staging": "Every rank has its place, and the data is being staged.",
+    "joined": "All nodes are ready.",
+    "staging": "The data is being staged.",
     "started": "The ranks start.",
     "cause": "Rank {rank} fails.",
     "echo": "Rank {rank} loses a peer.",
@@ -95,7 +95,7 @@ def write_report(run: RunDir, verdict: Verdict, *, is_live: bool = False) -> Non
         most_ranks = max(map(len, grid.values()), default=1)
         sizes = filter(None, (read_record(evidence.attempt.node(host).facts, NodeSize) for host in nodes))
         drawn += use_charts.draw(usage, evidence.record.started, read_requested(run), list(sizes), most_ranks)
-    if usage is None or verdict.kind == "host_oom":
+    if usage is None or verdict.kind != "none":
         drawn.append(_rank_memory_chart(evidence, detailed, culprits))
     write_page(
         run.report,
@@ -211,7 +211,7 @@ def _rank_memory_chart(evidence: Evidence, ranks: list[RankEvidence], culprits: 
     for rank in ranks:
         samples = charts.curves(read_lines(rank.files.memory), "time", ["bytes"])["bytes"]
         memory[f"rank {rank.rank}"] = [(at - evidence.record.started, used / 1e6) for at, used in samples]
-    return charts.chart("Memory (MB)", "seconds", memory, [f"rank {rank}" for rank in culprits])
+    return charts.chart("Memory of each rank (MB)", "seconds", memory, [f"rank {rank}" for rank in culprits])
 
 
 def _tail(path: Path) -> str:

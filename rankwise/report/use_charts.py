@@ -31,16 +31,16 @@ def draw(
         limit = (label, given / unit) if given else None
         return charts.chart(title, x_label, {"used": series(name, unit)}, limit=limit)
 
-    def memory_chart(title: str, name: str, label: str, given: float | None) -> charts.Chart | None:
+    def memory_chart(title: str, name: str, given: float | None) -> charts.Chart | None:
         largest = max(given or 0, *(used for _, used in series(name, 1)), 0)
         unit, symbol = (GIB, "GiB") if largest >= GIB else (MIB, "MiB")
-        return chart(f"{title} ({symbol})", name, unit, label, given)
+        return chart(f"{title} ({symbol})", name, unit, "allocated", given)
 
     return [
         chart("Cores a rank, on average", "cpu_percent", 100, *_cores_given(requested, nodes, ranks_on_a_node)),
-        memory_chart("Memory of the fullest node", "node_memory_bytes", *_memory_given(requested, nodes)),
+        memory_chart("Memory of the fullest node", "node_memory_bytes", _memory_given(requested, nodes)),
         chart("GPU use, on average (%)", "gpu_percent", 1, "allocated", 100),
-        memory_chart("Memory of the fullest GPU", "gpu_memory_bytes", "allocated", usage.gpu_size_bytes),
+        memory_chart("Memory of the fullest GPU", "gpu_memory_bytes", usage.gpu_size_bytes),
     ]
 
 
@@ -52,11 +52,8 @@ def _cores_given(requested: Requested, nodes: list[NodeSize], ranks: int) -> tup
     return "its share of the node", 100 * cores / ranks
 
 
-def _memory_given(requested: Requested, nodes: list[NodeSize]) -> tuple[str, float | None]:
-    """Return a label, and a node's memory in bytes."""
+def _memory_given(requested: Requested, nodes: list[NodeSize]) -> float | None:
+    """Return the memory that the job has on a node, or None if it has no limit."""
     if requested.mem_gb:
-        return "allocated", requested.mem_gb * GIB
-    limits = [node.memory_limit_bytes for node in nodes if node.memory_limit_bytes]
-    if limits:
-        return "allocated", min(limits)
-    return "the node's", min((node.memory_bytes for node in nodes if node.memory_bytes), default=None)
+        return requested.mem_gb * GIB
+    return min((node.memory_limit_bytes for node in nodes if node.memory_limit_bytes), default=None)

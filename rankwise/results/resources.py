@@ -22,7 +22,6 @@ class NodeSize:
     """What a node has said that the job can use of it."""
 
     cpus: int | None = None
-    memory_bytes: int | None = None
     memory_limit_bytes: int | None = None
 
 
