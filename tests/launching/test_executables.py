@@ -18,7 +18,7 @@ POOL = """
         return socket.gethostname()
 
     if __name__ == "__main__":
-        with MPIPoolExecutor() as pool:
+        with MPIPoolExecutor(2) as pool:
             print("workers", pool.num_workers, len(list(pool.map(host, range(4)))))
 """
 
