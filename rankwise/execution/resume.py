@@ -11,7 +11,7 @@ from typing import Any
 from rankwise import schema, script_arguments
 from rankwise.config import overrides, program
 from rankwise.config.arguments import search_path
-from rankwise.config.compose import Composer
+from rankwise.config.compose import Composer, base_config
 from rankwise.config.interpolation import resolve
 from rankwise.config.sweep import sweep_of
 from rankwise.config.workflow import Workflow
@@ -164,6 +164,7 @@ def replan(job: Job, config: dict[str, Any]) -> Job:
 def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[str, Any]:
     """Return the job's frozen config with the overrides `words`."""
     config: dict[str, Any] = map_text(schema.untag_keys(job.config), schema.literal)
+    _add_newer_keys(config)
     config["run"].update(dir=None, dry=False, wait=True)
     if sweep_of(job).pack_nodes:  # A trial that runs alone has a job of its own.
         config["sweep"]["pack_nodes"] = config["cluster"]["pack_hosts"] = None
@@ -179,6 +180,13 @@ def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[
         config["cluster"].update(hosts=None, hostfile=None, nodes=None)
     overrides.apply_all(config, [override for override in chosen if override not in groups], composer.groups)
     return resolve(config)
+
+
+def _add_newer_keys(config: dict[str, Any]) -> None:
+    """Give a config that an earlier release stored the keys that it lacks, so that they can be set without a +."""
+    defaults = base_config()
+    for section in ("cluster", "run", "watch", "stage", "sweep"):
+        config[section] = {**defaults[section], **(config.get(section) or {})}
 
 
 def _composer_for(job: Job, config_dirs: list[Path]) -> Composer:

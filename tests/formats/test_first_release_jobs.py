@@ -52,7 +52,7 @@ def test_every_config_key_and_file_name_remains(local):
 def test_a_finished_run_is_shown_and_run_again(local, name):
     unpack(local)
     assert "SUCCEEDED" in local.rankwise("status", name).stdout
-    done = local.rankwise("rerun", name, "run.dir=again")
+    done = local.rankwise("rerun", name, "run.dir=again", "run.name=new-key")
     assert done.returncode == 0, done.stdout + done.stderr
     assert Run(local.folder / "again").record["result"].keys() == Run(local.folder / name).record["result"].keys()
 
