@@ -32,7 +32,8 @@ def load(cls: type[T], data: Any, key: str = "", *, ignore_unknown: bool = False
 def prepare(*hints: Any) -> None:
     """Work out now how to load these types and all that they hold, so that processes forked later need not."""
     for hint in hints:
-        if dataclasses.is_dataclass(hint):
+        is_record: bool = dataclasses.is_dataclass(hint)
+        if is_record:
             _plain_types(hint)
             _required(hint)
             prepare(*_hints(hint).values())
