@@ -27,7 +27,7 @@ def program_first(family: list[psutil.Process]) -> list[int]:
     descendant that has used the CPU most.
     """
     pids = [process.pid for process in family]
-    programs: list[int | None] = list(filter(uses_mpi, pids)) or [_busiest_program(family)]
+    programs: list[int | None] = [pid for pid in pids if uses_mpi(pid)] or [_busiest_program(family)]
     return sorted(pids, key=lambda pid: pid not in programs)
 
 
