@@ -111,13 +111,16 @@ class ServedLaunch:
         helpers = [forked_helpers.STAGER] if job.staging.datasets else []
         if job.run.outputs or not shares_storage:
             helpers.append(forked_helpers.DELIVERY)
+        imports = Imports([], [], helpers)
+        if job.preloaded:
+            imports = Imports(job.preloaded, _programs_path(job), helpers, job.run.start_timeout_s / 2)
         self._launch = Launch(
             arguments=[RANK_VARIABLE],
             defaults=forwarded_variables(),
             unset=unset,
             variables=share.variables,
             read_at_start={**(share.variables if job.preloaded else {}), **read_at_start(job)},
-            imports=Imports(job.preloaded, _programs_path(job) if job.preloaded else [], helpers),
+            imports=imports,
             lease_s=lease_s,
         )
 

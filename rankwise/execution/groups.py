@@ -18,13 +18,16 @@ from rankwise.execution.interfaces import JobStatus, Launcher, Request
 from rankwise.execution.store import RunStore
 from rankwise.formatting import shown
 from rankwise.results import index
+from rankwise.results.files import read_record
 from rankwise.results.layout import RunDir
+from rankwise.results.records import AttemptRecord
 from rankwise.results.verdict import Verdict
 
 logger = logging.getLogger(__name__)
 
 NEWS_EVERY_S = 0.5
 MOST_WATCHED = 500
+MOST_WARNINGS = 8
 
 
 def submit_and_follow(
@@ -84,6 +87,7 @@ def _follow(launcher: Launcher, path: Path, unwatched: deque[tuple[Path, str]]) 
     live: dict[RunHandle, str] = {}
     news = follow.SchedulerNews(launcher)
     ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    warned: set[str] = set()
     next_news = 0.0
     while live or unwatched:
         while unwatched and len(live) < most_watched:
@@ -93,7 +97,9 @@ def _follow(launcher: Launcher, path: Path, unwatched: deque[tuple[Path, str]]) 
             handle.add_done_callback(ended.put)
         with contextlib.suppress(queue.Empty):  # No run has ended in this interval.
             handle = ended.get(timeout=INTERVAL_S)
-            _announce_end(live.pop(handle), handle)
+            label = live.pop(handle)
+            _show_new_warnings(label, handle.store.run, warned)
+            _announce_end(label, handle)
         if time.monotonic() >= next_news:  # It takes a look at every run, so not after each.
             next_news = time.monotonic() + NEWS_EVERY_S
             statuses = [handle.job_status for handle in live if handle.job_status]
@@ -109,6 +115,16 @@ def _describe(statuses: list[JobStatus], noun: str) -> str:
     counts = Counter(status.state for status in known)
     states = ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
     return f"{noun.capitalize()}s: {states}" if states else ""
+
+
+def _show_new_warnings(label: str, run: RunDir, warned: set[str]) -> None:
+    """Show the warnings of a run's last attempt, unless they are in `warned`, to which they are added."""
+    for attempt in run.attempts()[-1:]:
+        record = read_record(attempt.record, AttemptRecord)
+        for warning in record.warnings if record else []:
+            if warning not in warned and len(warned) < MOST_WARNINGS:
+                warned.add(warning)
+                logger.warning("%s: %s", label, warning)
 
 
 def _announce_end(label: str, handle: RunHandle) -> None:

@@ -102,6 +102,10 @@ class ForkServer:
         send(arguments=list(arguments), environment=dict(environment), cwd=cwd, log=log)
         return child
 
+    def stop_importing(self) -> None:
+        """Have a server that is still at `run.preload` give that up, and obey its orders. Any other ignores this."""
+        self._process.terminate()
+
     def close(self) -> None:
         """Let the server exit. Children that are left find that they have lost their parent."""
         self._orders.put(None)

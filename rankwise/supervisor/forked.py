@@ -21,7 +21,7 @@ from rankwise import schema
 from rankwise.code import comparison_cache
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
-from rankwise.supervisor import fork_server, forked_helpers, signals
+from rankwise.supervisor import fork_server, forked_helpers, shared_preload, signals
 from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.forked_rank import ForkedRank
 from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE, Imports
@@ -37,16 +37,12 @@ _COLLECTION_THRESHOLDS = gc.get_threshold()
 def _preload(descriptor: str, imports: Imports) -> dict[str, str]:
     """Import the modules, and return the variables that they set. If one fails, start again without any."""
     before = dict(os.environ)
-    sys.path[:0] = imports.path
     try:
-        preload.import_modules(imports.preload)
+        shared_preload.import_in_child(imports)
     except preload.PreloadFailed as error:
         without = json.dumps(vars(Imports([], [], imports.helpers)))
         argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor, without]
         os.execve(sys.executable, argv, {**before, PRELOAD_PROBLEM_VARIABLE: str(error)})
-    for folder in imports.path:  # The rank's start puts them back.
-        if folder in sys.path:
-            sys.path.remove(folder)
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
 
 
@@ -103,7 +99,7 @@ def main(descriptor: str, imports_text: str) -> None:
         importlib.import_module(name)
     schema.prepare(AttemptDetails, Orders)
     environment, ours = dict(os.environ), set(sys.modules)
-    set_by_imports = _preload(descriptor, imports)
+    set_by_imports = _preload(descriptor, imports) if imports.preload else {}
     files = _uninstalled_files(sys.modules.keys() - ours) if imports.preload else []
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
     comparison_cache.open_memory()

@@ -40,6 +40,8 @@ class Imports:
     """What goes at the front of sys.path while `preload` is imported."""
     helpers: list[str]
     """The modules of the helper processes that each supervisor may need."""
+    timeout_s: float = 0
+    """How long `preload` may take to import, before the trials run without it."""
 
 
 @dataclass

@@ -103,6 +103,9 @@ class NodeServer:
         while not self._is_done():
             poller.poll(int(HEARTBEAT_S * 1000 / 2))
             self._events.wakeup.clear()
+            if self._should_end():
+                for server in self._servers.values():
+                    server.stop_importing()
             while self._socket.poll(0):
                 self._serve(*self._socket.recv_multipart())
             for supervisor in self._supervisors.values():
@@ -116,9 +119,11 @@ class NodeServer:
         self._socket.close(linger=500)
         self._socket.context.term()
 
+    def _should_end(self) -> bool:
+        return self._events.orphaned or any(number in ENDING for number in self._events.signals)
+
     def _is_done(self) -> bool:
-        should_end = self._events.orphaned or any(number in ENDING for number in self._events.signals)
-        return should_end and all(supervisor.exit_was_sent for supervisor in self._supervisors.values())
+        return self._should_end() and all(supervisor.exit_was_sent for supervisor in self._supervisors.values())
 
     def _serve(self, route: bytes, header: bytes, _payload: bytes) -> None:
         message = json.loads(header)

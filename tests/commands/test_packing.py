@@ -109,6 +109,37 @@ def test_a_preloaded_module_has_the_frozen_code_and_the_trials_variables(local):
     assert trials(sweep)[0].log(0, attempt=2) == "False frozen plain\n"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("import sys; ARGUMENTS = sys.argv[1:]", "reads the command line"),
+        ("import argparse; ARGUMENTS = argparse.ArgumentParser().parse_known_args()[1]", "reads the command line"),
+        ("from sys import argv as ARGUMENTS", "reads the command line"),
+        ("import os, sys; 'RANK' in os.environ or os.abort(); ARGUMENTS = sys.argv", "the process died"),
+        ("import os, sys, time; 'RANK' in os.environ or time.sleep(600); ARGUMENTS = sys.argv", "took over 10 s"),
+    ],
+)
+def test_trials_run_without_a_module_that_cannot_be_preloaded(local, text, why):
+    local.script(text, "own.py")
+    script = local.script("import own; print(*own.ARGUMENTS[-2:])")
+    sweep = local.run("run", "-m", ONE, "run.preload=[own]", "run.start_timeout_s=20", "+args.n=0,1", "--", script)
+    assert [trial.log(0) for trial in trials(sweep)] == ["--n 0\n", "--n 1\n"]
+    assert sweep.status == 0 and sweep.output.count(why) == 1
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_cancelled_during_its_imports_leaves_no_process(local):
+    local.script("import os, time; open('importing', 'w').write(str(os.getpid())); time.sleep(600)", "own.py")
+    started = local.start("run", "-m", ONE, "run.preload=[own]", "+args.n=0,1", "--", local.script("pass"))
+    wait_for(lambda: text_of(local.folder / "importing"))
+    importer = psutil.Process(int(text_of(local.folder / "importing")))
+    servers = [importer, *importer.parents()[:2]]
+    started.process.send_signal(signal.SIGINT)
+    assert started.finish(60).verdict["kind"] == "cancelled"
+    assert not psutil.wait_procs(servers, 30)[1]
+
+
 def test_a_trial_fails_hangs_and_runs_out_of_memory_alone(local):
     words = ("-m", ONE, "sweep.pack_nodes=1", "cluster.mem_gb=0.2", "watch.hang_timeout_s=2", "run.preload=[absent]")
     sweep = local.run("run", *words, "+args.do=hang,raise,grow,meet", "--", local.script(TRIAL))
