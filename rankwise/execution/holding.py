@@ -52,7 +52,7 @@ def _run(submission: Submission, waiting_for: list[RunStore], hand_over: Callabl
 
 def _wait(submission: Submission, waiting_for: list[RunStore]) -> Ending | None:
     """Wait until the predecessors have succeeded, or return why the submission's runs end without starting."""
-    after = submission.requests[0].job.run.after
+    first = submission.requests[0]
     waiting = [watched(store.run) for store in waiting_for]
     while waiting:
         futures.wait(waiting, LOOK_EVERY_S, futures.FIRST_COMPLETED)
@@ -61,8 +61,8 @@ def _wait(submission: Submission, waiting_for: list[RunStore]) -> Ending | None:
                 return reconcile.CANCELLED_UNSTARTED
             for handle in [handle for handle in waiting if handle.done()]:
                 if handle.state != "succeeded":
-                    unrecorded = f"not started, as {predecessors.title(handle.store.run)} did not succeed"
-                    return _cancelled(predecessors.obstacle(after) or unrecorded)
+                    unrecorded = f"not started, as {predecessors.title(handle.store.run, first.run)} did not succeed"
+                    return _cancelled(predecessors.obstacle(first.run, first.job.run.after) or unrecorded)
                 waiting.remove(handle)
         except RecordUnreadable as error:
             logger.debug("%s", error)

@@ -42,12 +42,12 @@ def unfinished(after: Sequence[str]) -> dict[RunStore, RunRecord]:
     return {store: record for store, record in _read(after) if not record.finished}
 
 
-def obstacle(after: Sequence[str]) -> str | None:
-    """Say why a run that waits for `after` can never start, or return None if it still may.
+def obstacle(follower: RunDir, after: Sequence[str]) -> str | None:
+    """Say why `follower`, which waits for `after`, can never start, or return None if it still may.
 
     A predecessor that was itself cancelled by an earlier failure is not the cause, so the earlier run is named.
     """
-    causes = _causes(after, {})
+    causes = _causes(follower, after, {})
     if not causes:
         return None
     named = " and ".join(causes[:_MOST_NAMED])
@@ -82,9 +82,14 @@ def followers(run: RunDir) -> list[RunStore]:
     return [store for store, _ in _read(list(paths))]
 
 
-def title(run: RunDir) -> str:
-    """Return how a message names a run."""
-    return f"the step {run.path.name}" if index.pipeline_of(run.path) else f"the run {run.path}"
+def title(run: RunDir, follower: RunDir) -> str:
+    """Return how a message about `follower` names `run`. Only within one pipeline is a step's name enough."""
+    pipeline = index.pipeline_of(run.path)
+    if pipeline is None:
+        return f"the run {run.path}"
+    if pipeline.resolve() == follower.path.parent.resolve():
+        return f"the step {run.path.name}"
+    return f"the step {run.path.name} of {pipeline}"
 
 
 def _read(paths: Sequence[str]) -> Iterator[tuple[RunStore, RunRecord]]:
@@ -96,7 +101,7 @@ def _read(paths: Sequence[str]) -> Iterator[tuple[RunStore, RunRecord]]:
                 yield store, store.read()
 
 
-def _causes(after: Sequence[str], known: dict[Path, list[str]]) -> list[str]:
+def _causes(follower: RunDir, after: Sequence[str], known: dict[Path, list[str]]) -> list[str]:
     """Return a phrase for each failure that keeps `after` from succeeding. `known` has those of the runs seen."""
     causes = []
     for store, record in _read(after):
@@ -106,8 +111,8 @@ def _causes(after: Sequence[str], known: dict[Path, list[str]]) -> list[str]:
         if path not in known:
             known[path] = []  # Records that name each other must not be followed for ever.
             is_passed_on = record.state == "cancelled" and not record.cancelled
-            earlier = _causes(record.after, known) if is_passed_on else []
+            earlier = _causes(follower, record.after, known) if is_passed_on else []
             how = "failed" if record.state == "failed" else "was cancelled"
-            known[path] = earlier or [f"{title(store.run)} {how}"]
+            known[path] = earlier or [f"{title(store.run, follower)} {how}"]
         causes += known[path]
     return list(dict.fromkeys(causes))

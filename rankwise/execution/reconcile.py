@@ -119,7 +119,7 @@ def cancel_if_blocked(store: RunStore) -> bool:
     """Cancel a run that waits for one which has not succeeded, and take its job out of the queue. Return whether."""
     record = store.read()
     is_waiting = record.after and record.is_unstarted and not record.cancelled
-    why = predecessors.obstacle(record.after) if is_waiting else None
+    why = predecessors.obstacle(store.run, record.after) if is_waiting else None
     if why is None or not finish_lost(store, Ending("", Interruption("cancelled", why)), record, started=False):
         return False
     try:

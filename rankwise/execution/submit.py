@@ -79,7 +79,8 @@ def _submit_after_others(submission: Submission, path: Path) -> None:
     live = predecessors.unfinished(job.run.after)
     for store in live:
         predecessors.add_follower(store.run, path)
-    if predecessors.obstacle(job.run.after):
+    if why := predecessors.obstacle(submission.requests[0].run, job.run.after):
+        logger.warning("%s is %s. Resume that first.", shown(path), why)
         for request in submission.requests:
             reconcile.cancel_if_blocked(RunStore(request.run))
         return

@@ -121,6 +121,15 @@ def test_a_run_waits_for_the_runs_of_other_commands(steps):
 
 
 @pytest.mark.slow
+def test_a_run_after_a_failed_pipeline_names_the_step_and_the_pipeline(steps):
+    steps.set("fail-train")
+    pipeline = steps.start(DIAMOND).finish()
+    outsider = steps.start_one("outsider", f"run.after=[{pipeline.dir}]").finish()
+    why = f"not started, as the step train of {pipeline.dir} failed"
+    assert outsider.verdict["summary"] == why and f"{why}. Resume that first." in outsider.output
+
+
+@pytest.mark.slow
 def test_a_run_whose_predecessor_is_killed_does_not_wait_for_ever(steps):
     steps.set("hold-first")
     first = steps.start_one("first")
