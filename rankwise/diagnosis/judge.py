@@ -208,7 +208,9 @@ class _Judge:
 
     def _dead_node(self) -> Verdict | None:
         interruption = self.record.interruption
-        if interruption is None or self.record.reason == "hang":
+        # A rank that is alone has no peers whose stall would show that its node is lost, so its silence ends as a hang.
+        was_hang = self.record.reason == "hang" and len(self.record.silent) < len(self.evidence.ranks)
+        if interruption is None or was_hang:
             return self._lost_supervisors()
         if interruption.kind != "node_failure":
             return None

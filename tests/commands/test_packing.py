@@ -259,6 +259,25 @@ def test_a_trial_on_a_node_that_is_cut_off_ends_before_it_runs_again(login, test
 
 
 @pytest.mark.slow
+def test_a_trial_whose_node_is_powered_off_has_not_hung(login, testbed):
+    script = login.script("""
+        import os, socket, time
+        print(socket.gethostname(), file=open("hosts", "a"), flush=True)
+        while not os.path.exists("go"):
+            print("working")
+            time.sleep(0.2)
+    """)
+    words = ("-m", "cluster=mpi", "cluster.hosts=[n1:1,n2:1]", "sweep.pack_nodes=2", "+args.n=0,1")
+    started = login.start("run", *words, "watch.hang_timeout_s=4", "watch.node_timeout_s=10", "--", script)
+    wait_for(lambda: len(text_of(login.folder / "hosts").split()) == 2)
+    testbed("kill", "n2")
+    (login.folder / "go").touch()
+    assert started.finish(70).status == 0
+    kinds = sorted(trial.json("attempts/1/verdict.json")["kind"] for trial in trials(started.run))
+    assert kinds == ["node_failure", "none"]
+
+
+@pytest.mark.slow
 def test_a_pack_outlives_the_node_of_its_pool(login, testbed):
     started = start_waiting(login, SLURM, "watch.node_timeout_s=4")
     wait_for(lambda: trials(started.run)[0].record["state"] == "succeeded")
