@@ -72,6 +72,15 @@ def test_a_usage_error_reaches_the_verdict(local):
     assert "unrecognized arguments: --optim.lr 1" in run.verdict["summary"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", [("script.py",), ("bash", "-c", 'python script.py "$@"; exit $?', "run.sh")])
+def test_a_bad_value_is_a_usage_error_at_the_scripts_line(local, command):
+    local.script("import argparse; p = argparse.ArgumentParser(); p.add_argument('--lr', type=float); p.parse_args()")
+    run = local.run("run", ONE, "args.lr=x", "--", *command)
+    assert run.verdict["kind"] == "exit_code" and "script.py:1" in run.verdict["place"]
+    assert "error: argument --lr: invalid float value: 'x'" in run.verdict["summary"]
+
+
 def test_a_lone_process_may_have_its_own_rank_variables_or_none(local):
     local.script("import rankwise.training; rankwise.training.step(1, loss=2.0)\n" + SHOW.replace("\n    ", "\n"))
     run = local.run(

@@ -11,7 +11,7 @@ from typing import Any
 
 from rankwise.errors import Diagnosed
 from rankwise.supervisor import linux, signals
-from rankwise.supervisor.rank import arming, link, preload, reporter
+from rankwise.supervisor.rank import arming, exceptions, link, preload, reporter
 from rankwise.supervisor.rank.channel import Channel
 
 
@@ -140,6 +140,8 @@ def _report_exit(leaving: SystemExit) -> None:
     # The system keeps only the low byte of a status, so sys.exit(256) is a success.
     if leaving.code is None or (isinstance(leaving.code, int) and leaving.code % 256 == 0):
         reporter.report_return(leaving)
+    elif leaving.__context__ and exceptions.is_usage_error(leaving.__context__):
+        reporter.report_fatal(leaving)
     else:
         # `except Exception: log(); sys.exit(1)`, as under Hydra or click, hides the real error one step back.
         reporter.report_fatal(leaving.__context__ or leaving)

@@ -14,6 +14,7 @@ LONGEST_MESSAGE = 16 << 10
 LONGEST_CHAIN = 8
 MOST_FRAMES = 200
 MOST_PATHS = 4
+_USAGE_ERRORS = ("argparse.ArgumentError", "optparse.OptParseError")
 _OUR_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen runpy>")
 
 
@@ -37,6 +38,11 @@ def describe_frames(innermost_first: Iterable[tuple[FrameType, int | None]]) -> 
         for frame, line in list(innermost_first)[:MOST_FRAMES]
         if not frame.f_code.co_filename.startswith(_OUR_FILES)
     ]
+
+
+def is_usage_error(error: BaseException) -> bool:
+    """Return whether a parser raised this over a bad command line. It then prints why, and exits."""
+    return any(f"{cls.__module__}.{cls.__qualname__}" in _USAGE_ERRORS for cls in type(error).__mro__)
 
 
 def paths_without_room(error: BaseException) -> list[str]:

@@ -141,6 +141,8 @@ class _Ending:
         if threading.current_thread() is not threading.main_thread():  # Elsewhere it only ends the thread.
             return
         handled = sys.exception()
+        if handled and exceptions.is_usage_error(handled):
+            handled = None
         if handled and not isinstance(handled, SystemExit) and exit_status(code):
             self._exit_error = exceptions.describe(handled)  # As Hydra and click end after an error.
         else:
