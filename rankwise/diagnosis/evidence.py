@@ -18,6 +18,7 @@ from rankwise.results.records import (
     ErrorRecord,
     ExitRecord,
     InnerRecord,
+    ProcessStacks,
     StacksRecord,
 )
 
@@ -53,6 +54,23 @@ class RankEvidence:
         """Return the evidence of a Python process behind this rank's wrapper, as that of the rank `number`."""
         inner = RankEvidence(number, self.host, self._attempt, self._stalled)
         inner.files = self.files.inner(process.pid)
+        return inner
+
+    def of_process(self, process: ProcessStacks, number: int) -> "RankEvidence":
+        """Return the stacks of one of this rank's processes, as all the evidence of the rank `number`."""
+        inner = self.of_inner(InnerRecord(pid=process.pid), number)
+        inner.stacks = StacksRecord(time=self.stacks.time if self.stacks else 0, processes=[process])
+        inner.summary = StackSummary(
+            frames=process.threads[0].frames,
+            collectives=None,
+            returned=False,
+            handling=False,
+            groups={},
+            peer=None,
+            calls=0,
+            memory_throttles=0,
+            statement=process.statement,
+        )
         return inner
 
     @cached_property

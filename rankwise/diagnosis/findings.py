@@ -194,7 +194,7 @@ def from_native_crash(rank: RankEvidence, crash: CrashRecord) -> Finding:
     assert crash.signal
     summary = f"{crash.signal}: {signal.strsignal(signal.Signals[crash.signal])}"
     finding = Finding(rank.rank, "native_crash", summary, frames=native.telling_frames(crash), late=crash.late)
-    finding.details = native.details(crash)
+    finding.details, finding.inner_rank = native.details(crash), crash.inner_rank
     _add_signals_reason(finding, rank, crash.signal)
     return finding
 

@@ -1,10 +1,10 @@
-"""What a verdict says of the Python processes behind a wrapper, such as the workers of a torchrun."""
+"""What a verdict says of the processes behind a wrapper, such as the workers of a torchrun or of its own mpirun."""
 
 import copy
 import re
 from dataclasses import replace
 
-from rankwise.diagnosis import stalls, stragglers
+from rankwise.diagnosis import deadlocks, mpi_calls, stalls, stragglers
 from rankwise.diagnosis.evidence import Evidence, RankEvidence
 from rankwise.diagnosis.findings import Finding, examine
 from rankwise.diagnosis.frames import place
@@ -66,7 +66,51 @@ def inner_jobs(evidence: Evidence) -> list[InnerJob]:
 def explain_stall(evidence: Evidence) -> stalls.Stall | None:
     """Return which inner ranks hold the job up, or None if there are none or their stacks show nothing."""
     found = list(filter(None, (job.explain_stall() for job in inner_jobs(evidence))))
+    if not found and len(evidence.ranks) <= _MOST_READ:
+        found = list(filter(None, (_explain_own_mpirun(evidence, rank) for rank in evidence.ranks)))
     return min(found, key=lambda stall: stall.findings[0].rank < 0, default=None)
+
+
+def _explain_own_mpirun(evidence: Evidence, wrapper: RankEvidence) -> stalls.Stall | None:
+    """Return why the binaries that a wrapper has started with its own mpirun do not move, or None if it has none."""
+    processes = wrapper.stacks.processes if wrapper.stacks else []
+    read = {each.inner_rank: each for each in processes if each.inner_rank is not None and each.threads}
+    if not read:
+        return None
+    size = max(process.inner_world_size for process in read.values())
+    members = [wrapper.of_process(read[number], number) for number in sorted(read)]
+    if sorted(read) != list(range(size)):
+        return _explain_from_some(wrapper, members, size, evidence.record.cwd)
+    job = copy.copy(evidence)
+    job.ranks = members
+    stall = stalls.explain(job, gave_up=set())
+    if stall is None:
+        return None
+    findings = [_as_part_of(finding, wrapper.rank) for finding in stall.findings]
+    return stalls.Stall(findings, list(map(_of_inner_ranks, stall.notes)))
+
+
+def _explain_from_some(wrapper: RankEvidence, members: list[RankEvidence], size: int, root: str) -> stalls.Stall:
+    """Describe an MPI job of which only `members` were read. Those in MPI may wait for the rest, so none is blamed."""
+    notes = [f"The stacks of only {len(members)} of the {size} inner ranks were read."]
+    outside = [member for member in members if not mpi_calls.call_in(member.frames)]
+    if outside:
+        stuck = [
+            Finding(each.rank, "hang", f"stuck at {place(each.frames, root)}", frames=each.frames) for each in outside
+        ]
+        return stalls.Stall([_as_part_of(finding, wrapper.rank) for finding in stuck], notes)
+    waits = deadlocks.waits_of(members, root)[: deadlocks.MOST_IN_SUMMARY]
+    summary = trim(_of_inner_ranks("; ".join(map(str, waits))))
+    return stalls.Stall([Finding(wrapper.rank, "hang", summary)], notes)
+
+
+def _as_part_of(finding: Finding, wrapper: int) -> Finding:
+    """Return an inner rank's finding as its wrapper's. A line of source, which follows ": ", stays as it is."""
+    inner_rank = finding.rank if finding.rank >= 0 else None
+    parts = (line.partition(": ") for line in finding.details)
+    details = [_of_inner_ranks(ours) + colon + source for ours, colon, source in parts]
+    summary = _of_inner_ranks(finding.summary)
+    return replace(finding, rank=wrapper, inner_rank=inner_rank, summary=summary, details=details)
 
 
 def _inner_ranks_of(rank: RankEvidence) -> dict[int, tuple[RankEvidence, InnerRecord]]:

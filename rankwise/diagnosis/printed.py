@@ -50,6 +50,8 @@ class _Reading(NamedTuple):
     verdict: Verdict
     frames: list[Frame]
     last_lines: list[Output]
+    after_the_end: list[Output]
+    """What came after a launcher's notice of the job's end."""
 
 
 def with_output(finding: Finding, rank: RankEvidence) -> Finding:
@@ -89,7 +91,9 @@ def _with_message_before_abort(finding: Finding, reading: _Reading) -> Finding:
         return replace(
             finding, kind=lead.kind, role=lead.role, summary=summary, frames=finding.frames or reading.frames
         )
-    own_lines = [line for line in reading.last_lines if not _ABORT_NOTICE.search(line.text)]
+    # A script's own mpirun may print its notice of the abort before it passes on the program's last words.
+    lines = [*reading.last_lines, *(line for line in reading.after_the_end if line not in reading.last_lines)]
+    own_lines = [line for line in lines if not _ABORT_NOTICE.search(line.text)]
     finding = _with_last_lines(replace(finding, frames=finding.frames or reading.frames), own_lines)
     if finding.gives_reason or not own_lines:
         return finding
@@ -138,7 +142,9 @@ def _read(output: str) -> _Reading:
     explanation = judge(evidence)
     lead = explanation.event
     frames = culprits_stack(lead, explanation, attempt.events) if lead else []
-    return _Reading(explanation, write_verdict(explanation, evidence, attempt), frames, evidence.last_lines(NOBODY))
+    verdict = write_verdict(explanation, evidence, attempt)
+    after_the_end = [line for line in evidence.output if line.after_end]
+    return _Reading(explanation, verdict, frames, evidence.last_lines(NOBODY), after_the_end)
 
 
 def _is_only_an_exit(rank: RankEvidence) -> bool:

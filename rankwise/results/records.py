@@ -270,6 +270,8 @@ class CrashRecord:
     program: str = ""
     of_rank: bool = False
     """It was the rank's own process. Otherwise it was a descendant, whose crash the rank may have outlived."""
+    inner_rank: int | None = None
+    """Its MPI rank, if a wrapper has started it with an mpirun of its own."""
     in_mpi: bool = False
     """It was a member of the job's MPI world, and had not called MPI_Finalize."""
     late: bool = False
@@ -303,6 +305,10 @@ class ProcessStacks:
     threads: list[ThreadStack] = field(default_factory=list)
     statement: str = ""
     """The text of the line of the user's code at which its main thread stands, if that is inside an MPI call."""
+    inner_rank: int | None = None
+    """Its MPI rank, if a wrapper has started it with an mpirun of its own."""
+    inner_world_size: int = 0
+    """How many ranks that mpirun has started, or 0 if that is unknown."""
 
 
 @dataclass

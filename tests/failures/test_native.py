@@ -182,6 +182,35 @@ def test_an_mpi4py_deadlock(local, fault, ranks, words):
     assert [each for each in words if each not in run.evidence] == []
 
 
+def own_mpirun(count, fault):
+    return ("bash", "-c", f"mpirun --allow-run-as-root --oversubscribe -np {count} ./solver {fault}; exit $?")
+
+
+@slow
+@pytest.mark.parametrize("name", ["c tags", "c segfault"])
+def test_a_scripts_own_mpirun_has_inner_ranks(here, name):
+    fault = FAULTS[name]
+    timeout = ["watch.hang_timeout_s=4"] * (fault.kind == "hang")
+    run = here.run("run", *timeout, "--", *own_mpirun(4, fault.command[1]))
+    check(run, fault._replace(ranks=[0]))
+    assert run.verdict["inner_ranks"] == fault.ranks
+
+
+@slow
+def test_no_deadlock_is_claimed_of_a_scripts_own_mpirun_that_was_read_in_part(here):
+    script = "mpirun --allow-run-as-root --oversubscribe -np 2 env OMPI_COMM_WORLD_SIZE=40 ./solver ring; exit $?"
+    run = here.run("run", "watch.hang_timeout_s=4", "--", "bash", "-c", script)
+    assert run.verdict["summary"].startswith("inner ranks 0-1 wait in MPI_Recv")
+    assert "The stacks of only 2 of the 40 inner ranks were read." in run.verdict["notes"]
+
+
+@slow
+def test_last_words_that_follow_the_notice_of_an_abort_are_quoted(here):
+    notice = "MPI_ABORT was invoked on rank 2 in communicator MPI_COMM_WORLD\nwith errorcode 42."
+    run = here.run("run", "--", "bash", "-c", f"echo reading; echo '{notice}'; echo negative density; exit 42")
+    assert run.verdict["summary"].endswith("after printing: negative density")
+
+
 def test_mpirun_refuses(here):
     run = here.run("run", "cluster.mpirun=[mpirun,--no-such-option]", "--", "./solver")
     assert run.verdict["ranks"] == []

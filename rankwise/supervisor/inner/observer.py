@@ -18,13 +18,15 @@ from rankwise.supervisor.evidence import DUMP_S, MOST_CHILDREN, RankObserver, si
 from rankwise.supervisor.inner import blame, recipients
 from rankwise.supervisor.inner.connections import InnerProcess, Listener, is_alive
 from rankwise.supervisor.inner.member import Member
-from rankwise.supervisor.native.family import program_first, put_odd_one_first
+from rankwise.supervisor.native.family import inner_rank_and_size, program_first, put_odd_one_first
 from rankwise.supervisor.rank.progress import Progress
 
 MOST_WATCHED = 200
 """Each takes two descriptors."""
 MOST_REMEMBERED = 64
 """How many of the processes that have ended are kept, with their evidence."""
+MOST_MPI_PROCESSES = 16
+"""How many of the processes of a wrapper's own mpirun have their stacks read. Each takes a probe."""
 
 
 class WrapperObserver(RankObserver):
@@ -178,7 +180,11 @@ class WrapperObserver(RankObserver):
         family = self._meter.family()
         others = recipients.other_programs(family, self._running())
         pids = program_first([*family[:1], *others] if self._running() else family)
-        record = stacks.read_live(pids[: 1 + MOST_CHILDREN], DUMP_S, ending=ending)
+        in_mpi = {pid: inner_rank_and_size(pid, self._environment) for pid in pids[:MOST_MPI_PROCESSES]}
+        mpi_count = sum(rank is not None for rank, _ in in_mpi.values())
+        record = stacks.read_live(pids[: max(1 + MOST_CHILDREN, mpi_count)], DUMP_S, ending=ending)
+        for process in record.processes:
+            process.inner_rank, process.inner_world_size = in_mpi[process.pid]
         put_odd_one_first(record.processes)
         self._save_stacks(record)
 

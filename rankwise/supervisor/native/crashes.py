@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from rankwise.results.files import write_json
 from rankwise.results.records import FATAL_SIGNALS, CrashRecord
 from rankwise.supervisor import linux, stacks
-from rankwise.supervisor.native import handler
+from rankwise.supervisor.native import family, handler
 from rankwise.supervisor.reporting import Reporting
 
 logger = logging.getLogger(__name__)
@@ -89,6 +89,7 @@ class CrashListener:
             if crash.signal is None and not crash.in_mpi:
                 return
             crash.of_rank, crash.late = crash.pid == rank_pid, late
+            crash.inner_rank, _ = family.inner_rank_and_size(crash.pid, self._environment)
             self._save(crash)  # Another rank's death may have the launcher kill us while we look.
             if crash.of_rank and not crash.only_skipped_finalize:
                 on_rank_crash()

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Mapping
 
 import psutil
 
@@ -13,11 +14,23 @@ logger = logging.getLogger(__name__)
 
 _ONLY_WRAP = re.compile(r"(?:ba|da|z|k|t?c|fi)?sh|time|timeout|tee|cat|grep|sed|[gm]?awk|xargs|flock|make")
 _MPI_LIBRARY = re.compile(r"/libmpi(?:ch|_cray|_gnu\w*|_ibm|_abi)?\.so")
+_RANK_AND_SIZE = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
 
 
 def uses_mpi(pid: int) -> bool:
     """Return whether the process has loaded an MPI library."""
     return bool(_MPI_LIBRARY.search(linux.read_proc(pid, "maps")))
+
+
+def inner_rank_and_size(pid: int, wrappers_environment: Mapping[str, str]) -> tuple[int | None, int]:
+    """Return a process's rank and world size under an mpirun that its wrapper has run, or else None and 0."""
+    entries = (entry.partition("=") for entry in linux.read_proc(pid, "environ").split("\0"))
+    environment = {name: value for name, _, value in entries}
+    for rank_name, size_name in _RANK_AND_SIZE:
+        rank, size = environment.get(rank_name, ""), environment.get(size_name, "")
+        if rank_name not in wrappers_environment and rank.isdecimal() and size.isdecimal() and uses_mpi(pid):
+            return int(rank), int(size)
+    return None, 0
 
 
 def program_first(family: list[psutil.Process]) -> list[int]:
