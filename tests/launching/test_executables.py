@@ -55,8 +55,9 @@ def test_an_ignored_binary_travels_and_its_outputs_return(login, testbed):
 def test_a_library_that_one_node_lacks(login, testbed):
     login.script("int grid(void) { return 0; }", "grid.c")
     login.script("int grid(void); int main(void) { return grid(); }", "main.c")
-    login.command("gcc", "-shared", "grid.c", "-o", testbed.disk("n1") / "libgrid.so", check=True)
-    login.command("gcc", "main.c", f"-L{testbed.disk('n1')}", f"-Wl,-rpath,{testbed.local}", "-lgrid", check=True)
+    login.command("gcc", "-shared", "grid.c", "-o", "libgrid.so", check=True)
+    login.command("gcc", "main.c", "-L.", f"-Wl,-rpath,{testbed.local}", "-lgrid", check=True)
+    shutil.move(login.folder / "libgrid.so", testbed.disk("n1"))
     run = login.run("run", "cluster=slurm", "cluster.nodes=2", "--", "./a.out")
     assert run.blame == ("import_error", [1], ["n2"]) and "libgrid.so" in run.verdict["summary"]
 
