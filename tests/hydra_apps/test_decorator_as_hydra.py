@@ -140,6 +140,11 @@ def test_the_output_directory_with_nothing_shared(login, testbed):
         ("", "pass", "[app][INFO] - hello"),
         ("logging.basicConfig(level='INFO', format='<%(message)s>')", "pass", "<hello>"),
         ("", "logging.basicConfig(level='INFO', format='<%(message)s>')", "<hello>"),
+        ("from logging import basicConfig", "basicConfig(level='INFO', format='<%(message)s>')", "<hello>"),
+        ("", "logging.info('first')", "[app][INFO] - hello"),
+        ("", "logging.getLogger('app').info(config.api_key)", "[app][INFO] - hello"),
+        ("", "logging.root.handlers or logging.root.addHandler(logging.StreamHandler())", "hello"),
+        ("logging.getLogger('app').addHandler(logging.StreamHandler())", "pass", "hello"),
     ],
 )
 def test_a_programs_own_logging_comes_before_hydras_default(local, before, inside, printed):
@@ -148,3 +153,11 @@ def test_a_programs_own_logging_comes_before_hydras_default(local, before, insid
     assert printed in done.stdout and done.stdout.count("hello") == 1
     assert (local.folder / "run/app.log").exists() == printed.startswith("[app]")
     assert not any(b"very-private" in path.read_bytes() for path in local.folder.glob("run/**/*") if path.is_file())
+
+
+@pytest.mark.slow
+def test_a_log_file_that_the_program_has_opened_stays_open(local):
+    before = "logging.getLogger('app').addHandler(logging.FileHandler('own.log', 'w'))"
+    local.script(SIMPLE.format(before=before, inside="pass"), "app.py")
+    assert local.command("python", "app.py", ONE).returncode == 0
+    assert (local.folder / "own.log").read_text() == "hello\n"

@@ -19,18 +19,11 @@ from omegaconf import DictConfig, OmegaConf, read_write
 
 from rankwise.code import snapshot
 from rankwise.schema import literal
-from rankwise.supervisor.rank.hydra_apps import configs
+from rankwise.supervisor.rank.hydra_apps import as_submitit, configs
 
 OUTPUTS_IN_RUN_DIR = "hydra"
 """The folder that stands in for Hydra's output directory, on a node that does not share that and in a rerun."""
 _OUR_PACKAGES = ("rankwise", "launchers", "workflows", "hydra_plugins", "_rankwise_launchers")
-_SUBMITITS_VARIABLES = {
-    "SUBMITIT_LOCAL_NTASKS": "WORLD_SIZE",
-    "SUBMITIT_LOCAL_JOB_NUM_NODES": "GROUP_WORLD_SIZE",
-    "SUBMITIT_LOCAL_NODEID": "GROUP_RANK",
-    "SUBMITIT_LOCAL_GLOBALID": "RANK",
-    "SUBMITIT_LOCAL_LOCALID": "LOCAL_RANK",
-}
 
 
 @dataclass
@@ -74,7 +67,7 @@ def run_trial(app: App, config: DictConfig, run_dir: str, _definitions: list[Any
             importlib.import_module(name)
     Singleton.set_state(app.hydra_state)
     setup_globals()
-    _stand_in_for_submitit(config.hydra.job.id)
+    as_submitit.install(config.hydra.job.id)
     here = os.environ["RANKWISE_RUN_DIR"]
     if here != run_dir:
         with read_write(config.hydra):
@@ -101,11 +94,3 @@ def _apps_modules() -> list[str]:
 def _is_being_imported(module: ModuleType) -> bool:
     """Return whether a module's import is under way. It has then started this sweep, and would start another."""
     return bool(getattr(vars(module).get("__spec__"), "_initializing", False))
-
-
-def _stand_in_for_submitit(job_id: str) -> None:
-    """Let `submitit.JobEnvironment()` answer outside Slurm, as an app that was written for that launcher may ask."""
-    if "SUBMITIT_EXECUTOR" in os.environ and "SLURM_PROCID" in os.environ:
-        return
-    os.environ.update(SUBMITIT_EXECUTOR="local", SUBMITIT_LOCAL_JOB_ID=job_id)
-    os.environ.update({theirs: os.environ[ours] for theirs, ours in _SUBMITITS_VARIABLES.items() if ours in os.environ})

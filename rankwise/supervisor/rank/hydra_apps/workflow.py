@@ -1,7 +1,6 @@
 """Calls a `@rankwise.workflow` function as `@hydra.main` would: with its types, logging, callbacks and directory."""
 
 import contextlib
-import logging
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from rankwise.config import declared_types
 from rankwise.schema import literal, untag_keys
 from rankwise.secrets import Secrets, map_text
 from rankwise.supervisor.rank import link
-from rankwise.supervisor.rank.hydra_apps import configs
+from rankwise.supervisor.rank.hydra_apps import configs, default_logging
 
 
 def call_as_hydra(function: Callable[[Any], Any], stored: dict[str, Any], version_base: str | None) -> Any:
@@ -26,7 +25,8 @@ def call_as_hydra(function: Callable[[Any], Any], stored: dict[str, Any], versio
     Args:
         function: The decorated function.
         stored: The job's config, which has a `hydra` section.
-        version_base: As for `@hydra.main`. It decides whether `hydra.job.chdir` is on by default.
+        version_base: As for `@hydra.main`. It decides whether `hydra.job.chdir` is on by default, and asks for
+            Hydra's own logging.
     """
     if version_base:
         version.setbase(version_base)
@@ -35,7 +35,8 @@ def call_as_hydra(function: Callable[[Any], Any], stored: dict[str, Any], versio
     hydra.runtime.cwd = literal(os.getcwd())
     if hydra.job.chdir is None and not version_base:
         hydra.job.chdir = False
-    has_secrets = Secrets(os.environ, stored).conceal(stored) != stored
+    secrets = Secrets(os.environ, stored)
+    has_secrets = secrets.conceal(stored) != stored
     if has_secrets or link.supervised_rank() != 0:
         hydra.output_subdir = None  # Hydra would write the whole config there.
     JobRuntime().set("name", hydra.job.name)
@@ -44,11 +45,12 @@ def call_as_hydra(function: Callable[[Any], Any], stored: dict[str, Any], versio
     if not is_trial:
         callbacks.on_run_start(config=config, config_name=hydra.job.config_name)
     context = HydraContext(config_loader=None, callbacks=callbacks)  # type: ignore[arg-type]  # A job needs none.
-    # A program's own logging comes before Hydra's default, but not before what its config asks for.
-    is_asked_for = stored["hydra"]["rankwise"]["sets_logging"]
-    uses_default = not is_asked_for and not logging.getLogger().handlers
-    with _basic_config_taking_effect() if uses_default else contextlib.nullcontext():
-        returned = run_job(function, config, "hydra.runtime.output_dir", None, context, is_asked_for or uses_default)
+    # A program's own logging comes before Hydra's default, but not before what it asks Hydra for.
+    uses_hydras_logging = stored["hydra"]["rankwise"]["sets_logging"] or bool(version_base)
+    if not uses_hydras_logging:
+        with configs.as_current(config):
+            default_logging.install(hydra.job_logging, secrets.scrub)
+    returned = run_job(function, config, "hydra.runtime.output_dir", None, context, uses_hydras_logging)
     if not is_trial:
         callbacks.on_run_end(config=config, config_name=hydra.job.config_name, job_return=returned)
     return configs.value_of(returned)
@@ -96,19 +98,3 @@ def _as_hydra_composes(stored: dict[str, Any]) -> DictConfig:
     OmegaConf.set_struct(config, True)
     OmegaConf.set_readonly(config.hydra, False)
     return config
-
-
-@contextlib.contextmanager
-def _basic_config_taking_effect() -> Iterator[None]:
-    """Let the function's first `logging.basicConfig` take effect, which it would not after Hydra's default set-up."""
-    basic_config = logging.basicConfig
-
-    def replace_default(**options: Any) -> None:
-        logging.basicConfig = basic_config
-        basic_config(**{"force": True, **options})
-
-    logging.basicConfig = replace_default
-    try:
-        yield
-    finally:
-        logging.basicConfig = basic_config
