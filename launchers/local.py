@@ -10,9 +10,11 @@ from rankwise.execution.interfaces import Allocation, Command, LaunchSpec, Submi
 from rankwise.formatting import amount
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
-from rankwise.supervisor import fork_server, network, visible_gpus
+from rankwise.supervisor import network
 from rankwise.supervisor.cgroup import MemoryGroup
-from rankwise.supervisor.memory_limit import limit_bytes
+from rankwise.supervisor.forking import fork_server
+from rankwise.supervisor.forking.memory_limit import limit_bytes
+from rankwise.supervisor.gpu import visible_gpus
 from rankwise.supervisor.processes import usable_cores
 
 from . import pool, shares

@@ -14,10 +14,11 @@ from typing import IO
 from rankwise.execution.interfaces import Command
 from rankwise.job import Job
 from rankwise.results.files import append
-from rankwise.supervisor import forked_helpers, program
+from rankwise.supervisor import program
 from rankwise.supervisor.client import HubClient, HubLost
-from rankwise.supervisor.forked_rank import read_at_start
-from rankwise.supervisor.node_messages import Imports, Launch, Report, Request
+from rankwise.supervisor.forking import forked_helpers
+from rankwise.supervisor.forking.forked_rank import read_at_start
+from rankwise.supervisor.forking.node_messages import Imports, Launch, Report, Request
 from rankwise.supervisor.protocol import HEARTBEAT_S, Ticket
 from rankwise.supervisor.uplink import Uplink, Wakeup
 

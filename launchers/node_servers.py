@@ -14,7 +14,7 @@ from rankwise import schema
 from rankwise.execution.interfaces import Command
 from rankwise.supervisor import linux
 from rankwise.supervisor.client import HubClient, HubLost
-from rankwise.supervisor.node_messages import GREETING, Greeting
+from rankwise.supervisor.forking.node_messages import GREETING, Greeting
 from rankwise.supervisor.processes import python
 from rankwise.supervisor.protocol import TICKET_VARIABLE, Ticket
 from rankwise.wire import new_key
@@ -27,7 +27,7 @@ LINES_KEPT = 8
 
 def server_command(interface: str | None, prefix: Sequence[str] = ()) -> list[str]:
     """Return the command of a node server that listens on `interface`, or on all."""
-    return [*prefix, *python("rankwise.supervisor.node_server", *filter(None, [interface]))]
+    return [*prefix, *python("rankwise.supervisor.forking.node_server", *filter(None, [interface]))]
 
 
 @dataclass

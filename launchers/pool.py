@@ -25,8 +25,8 @@ from rankwise.execution.store import RunStore
 from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import Owner
-from rankwise.supervisor import fork_server
-from rankwise.supervisor.fork_client import ForkedProcess, ForkServer
+from rankwise.supervisor.forking import fork_server
+from rankwise.supervisor.forking.fork_client import ForkedProcess, ForkServer
 from rankwise.supervisor.protocol import ENDING
 
 from .shares import Share

@@ -26,7 +26,7 @@ from rankwise.job import Job
 from rankwise.results.files import read_last_line
 from rankwise.results.layout import AttemptDir, RunDir
 from rankwise.results.records import Interruption
-from rankwise.supervisor.memory_limit import limit_bytes
+from rankwise.supervisor.forking.memory_limit import limit_bytes
 from rankwise.supervisor.protocol import SIGN_OF_LIFE_S
 
 from . import pool, threads

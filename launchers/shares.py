@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from rankwise.config.cluster import cluster_of
 from rankwise.config.sweep import sweep_of
 from rankwise.job import Job
-from rankwise.supervisor.memory_limit import limit_bytes
-from rankwise.supervisor.visible_gpus import VisibleGpus
+from rankwise.supervisor.forking.memory_limit import limit_bytes
+from rankwise.supervisor.gpu.visible_gpus import VisibleGpus
 
 
 @dataclass

@@ -25,10 +25,10 @@ from rankwise.results.files import read_last_line
 from rankwise.results.layout import RunDir, SweepDir
 from rankwise.results.records import AttemptRecord
 from rankwise.results.sweep import read_sweep
-from rankwise.supervisor.gpu_request import how_gpus_were_requested
-from rankwise.supervisor.node_messages import Greeting
+from rankwise.supervisor.forking.node_messages import Greeting
+from rankwise.supervisor.gpu.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu.visible_gpus import VisibleGpus
 from rankwise.supervisor.protocol import ENDING
-from rankwise.supervisor.visible_gpus import VisibleGpus
 
 from .. import pool
 from ..node_client import AFTER_LEASE_S

@@ -18,8 +18,9 @@ from rankwise.job import Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import AttemptRecord, ExitRecord, RunRecord
 from rankwise.results.verdict import Verdict
-from rankwise.supervisor import fork_server, network, processes
-from rankwise.supervisor.node_messages import Report
+from rankwise.supervisor import network, processes
+from rankwise.supervisor.forking import fork_server
+from rankwise.supervisor.forking.node_messages import Report
 from rankwise.supervisor.protocol import Status
 
 _IMPORTED_ON_USE = ("filelock", "psutil", "rankwise.code.restore", "rankwise.diagnosis.render")

@@ -19,7 +19,7 @@ from pathlib import Path
 from rankwise.errors import Refused
 from rankwise.log import log_to_stderr
 from rankwise.supervisor.child import RankProcess
-from rankwise.supervisor.forked_rank import ForkedRank
+from rankwise.supervisor.forking.forked_rank import ForkedRank
 from rankwise.supervisor.protocol import TICKET_VARIABLE, Ticket
 from rankwise.supervisor.spare import stage_spare
 from rankwise.supervisor.supervisor import Supervisor

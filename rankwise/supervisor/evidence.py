@@ -18,10 +18,11 @@ from rankwise.results.frame import Frame
 from rankwise.results.layout import RankDir
 from rankwise.results.records import FATAL_SIGNALS, Divergence, ErrorRecord, ExitRecord, StacksRecord, ThreadStack
 from rankwise.secrets import Secrets, map_text
-from rankwise.supervisor import gpus, linux, stacks
+from rankwise.supervisor import linux, stacks
 from rankwise.supervisor.activity import Activity, ActivityTracker
 from rankwise.supervisor.cgroup import MemoryGroup
 from rankwise.supervisor.child import WatchedProcess
+from rankwise.supervisor.gpu import gpus
 from rankwise.supervisor.meter import Meter
 from rankwise.supervisor.processes import Probe
 from rankwise.supervisor.protocol import Failure

@@ -16,7 +16,7 @@ from rankwise.secrets import map_text
 from rankwise.staging.cache.usage import end_use
 from rankwise.supervisor import network, processes, program, signals
 from rankwise.supervisor.events import Events
-from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
+from rankwise.supervisor.forking.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE
 from rankwise.supervisor.protocol import Assignment, AttemptDetails, Ticket
 from rankwise.supervisor.reporting import Reporting
 from rankwise.supervisor.stager import Stager, Task

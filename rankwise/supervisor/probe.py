@@ -26,7 +26,8 @@ def node() -> dict[str, Any]:
 
     import psutil
 
-    from rankwise.supervisor import cgroup, gpus, network, processes
+    from rankwise.supervisor import cgroup, network, processes
+    from rankwise.supervisor.gpu import gpus
 
     return {
         "time": time.time(),
@@ -77,7 +78,7 @@ def _free_space(paths: Iterable[str]) -> dict[str, int]:
 
 def after_failure(age_s: str, *paths: str) -> dict[str, Any]:
     """Return the node's state just after a rank has failed, `age_s` seconds into its life. It wrote to `paths`."""
-    from rankwise.supervisor import gpus
+    from rankwise.supervisor.gpu import gpus
 
     return {"free_bytes": _free_space(paths), "gpus": gpus.states(), "xids": gpus.recent_xids(float(age_s))}
 

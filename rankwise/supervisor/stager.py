@@ -14,8 +14,9 @@ from typing import IO, Any
 from rankwise import schema
 from rankwise.results.records import StagingFailure
 from rankwise.staging.plan import Plan, variable
-from rankwise.supervisor import forked_helpers, linux
+from rankwise.supervisor import linux
 from rankwise.supervisor.client import HubClient
+from rankwise.supervisor.forking import forked_helpers
 from rankwise.supervisor.processes import python
 from rankwise.supervisor.protocol import Ticket
 

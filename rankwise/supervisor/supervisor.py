@@ -12,7 +12,7 @@ from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.client import HubClient
 from rankwise.supervisor.events import Events
 from rankwise.supervisor.folders import Folders
-from rankwise.supervisor.forked_rank import ForkedRank
+from rankwise.supervisor.forking.forked_rank import ForkedRank
 from rankwise.supervisor.inner.connections import Listener
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, NodePreparation

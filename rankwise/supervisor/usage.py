@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 
 from rankwise.results.usage import Use
-from rankwise.supervisor import gpu_sampler, linux
+from rankwise.supervisor import linux
+from rankwise.supervisor.gpu import gpu_sampler
 from rankwise.supervisor.meter import family_memory_bytes
 
 logger = logging.getLogger(__name__)

@@ -11,12 +11,12 @@ from rankwise.supervisor.child import RankProcess
 from rankwise.supervisor.children import Children
 from rankwise.supervisor.events import POLL_S, Events
 from rankwise.supervisor.evidence import RankObserver
-from rankwise.supervisor.gpu_check import GpuCheck
-from rankwise.supervisor.gpu_request import how_gpus_were_requested
-from rankwise.supervisor.gpu_sampler import GpuSampler, node_has_gpus
+from rankwise.supervisor.forking.memory_limit import MemoryLimit, limit_bytes
+from rankwise.supervisor.gpu.gpu_check import GpuCheck
+from rankwise.supervisor.gpu.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu.gpu_sampler import GpuSampler, node_has_gpus
 from rankwise.supervisor.inner.connections import Listener
 from rankwise.supervisor.lone_mpi import LoneMpiCheck
-from rankwise.supervisor.memory_limit import MemoryLimit, limit_bytes
 from rankwise.supervisor.native.crashes import CrashListener
 from rankwise.supervisor.native.mpi_progress import MpiProgress
 from rankwise.supervisor.preparation import SURVEY_AFTER_FAILURE_S, SURVEY_S, NodePreparation

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from rankwise.supervisor import gpus
+from rankwise.supervisor.gpu import gpus
 
 HIDDEN = ("cluster.ranks_per_node=1", "cluster.gpus_per_node=1", "+run.env.CUDA_VISIBLE_DEVICES='-1'")
 

@@ -10,7 +10,7 @@ import torch
 from harness import wait_for
 from training.plugins import SMALL
 
-from rankwise.supervisor.gpu_check import GpuCheck
+from rankwise.supervisor.gpu.gpu_check import GpuCheck
 from rankwise.supervisor.rank import link
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 11040)"

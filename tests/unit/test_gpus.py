@@ -12,7 +12,7 @@ from rankwise.diagnosis.findings import examine
 from rankwise.results.files import append_line, write_json
 from rankwise.results.layout import RunDir
 from rankwise.results.records import ErrorRecord, ExitRecord
-from rankwise.supervisor import gpus
+from rankwise.supervisor.gpu import gpus
 from rankwise.supervisor.rank import recorder, reporter
 
 NODE = [{"index": n, "uuid": f"GPU-{n}a", "pci": f"0000:{n}b:00", "processes": [100 + n]} for n in range(3)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwise.supervisor import visible_gpus
+from rankwise.supervisor.gpu import visible_gpus
 
 CUDA, HIP, ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu.gpu_request import how_gpus_were_requested
 from workflows.check import findings
 from workflows.check.facts import Facts
 

@@ -5,7 +5,7 @@ import pytest
 from launchers.shares import Need, Node, Share, find_share
 from rankwise.execution.restart_policy import Outcome, decide
 from rankwise.results.verdict import Verdict
-from rankwise.supervisor.visible_gpus import VisibleGpus
+from rankwise.supervisor.gpu.visible_gpus import VisibleGpus
 
 GIB = 1 << 30
 NODES = [Node(name, 8, 12 * GIB, VisibleGpus(["0", "1"], "CUDA_VISIBLE_DEVICES")) for name in ("n1", "n2")]

@@ -16,7 +16,7 @@ from rankwise.execution.live import Snapshot
 from rankwise.results.records import RunRecord
 from rankwise.results.resources import Requested
 from rankwise.results.usage import GpuUse, Moment, RankState, UsageRecord, Use
-from rankwise.supervisor import gpu_sampler
+from rankwise.supervisor.gpu import gpu_sampler
 from rankwise.supervisor.hub.monitor import Member
 from rankwise.supervisor.hub.usage import MOST_SAMPLES, UsageHistory
 from rankwise.supervisor.protocol import Status

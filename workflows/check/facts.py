@@ -14,7 +14,7 @@ from typing import Any
 from rankwise.staging.disks import IN_MEMORY, cache_root, file_system
 from rankwise.staging.errors import StagingError
 from rankwise.supervisor import network, probe
-from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu.gpu_request import how_gpus_were_requested
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from rankwise.diagnosis.grouping import group_by
 from rankwise.diagnosis.render import columns
 from rankwise.formatting import amount
 from rankwise.results.verdict import Kind
-from rankwise.supervisor.gpus import mark_own
+from rankwise.supervisor.gpu.gpus import mark_own
 from workflows.check.facts import Facts
 
 SMALL_SHM_BYTES = 256 << 20

@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from rankwise import training
 from rankwise.errors import Diagnosed
 from rankwise.formatting import name_ranks
-from rankwise.supervisor.gpu_request import how_gpus_were_requested
+from rankwise.supervisor.gpu.gpu_request import how_gpus_were_requested
 from rankwise.supervisor.rank import link
 from rankwise.training import ranks, timing
 from workflows.train.config import parse

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from rankwise.results.files import read_lines
 from rankwise.supervisor.client import HELPERS_LOG
-from rankwise.supervisor.delivery.files import Stamp, has_writer, holds_a_helpers_checkpoint, is_within, walk
+from rankwise.supervisor.delivery.files import Stamp, has_writer, holds_a_helpers_checkpoint, is_lexically_within, walk
 from rankwise.supervisor.delivery.messages import HELPERS_FILE, HELPERS_FOLDER, Area, Key, Task
 from rankwise.supervisor.delivery.patterns import Pattern
 from rankwise.supervisor.scratch import Scratch
@@ -53,7 +53,7 @@ class Mounts:
         """Return whether `path` is on shared storage, with no disk of the node's mounted anywhere under it."""
         if not self.is_shared(path):
             return False
-        return all(shared for point, shared in self._shared.items() if is_within(point, path))
+        return all(shared for point, shared in self._shared.items() if is_lexically_within(point, path))
 
     def _mount_point(self, path: str) -> str:
         while path != "/" and path not in self._shared:
@@ -73,14 +73,16 @@ class Areas:
         self._helpers_log = scratch.run.path / HELPERS_LOG
         self._patterns = [Pattern(text, task.cwd) for text in task.patterns]
         self._roots: dict[Area, str] = {"run": self._stand_in}
-        if is_within(task.cwd, task.scratch):
+        if is_lexically_within(task.cwd, task.scratch):
             self._roots["work"] = task.cwd
         self.restored: list[Area] = [area for area in self._roots if area != "run" or not task.shares_run_dir]
         """The areas that begin each attempt with what earlier attempts left."""
         self._never_matched = [os.path.realpath(path) for path in self._roots.values()]
         if task.shares_run_dir:
             self._never_matched.append(os.path.realpath(task.run_dir))
-        self.uses_scratch = bool(self.restored) or any(is_within(each.base, task.scratch) for each in self._patterns)
+        self.uses_scratch = bool(self.restored) or any(
+            is_lexically_within(each.base, task.scratch) for each in self._patterns
+        )
         """Outputs may be in the scratch folder, which must therefore stay until they have been delivered."""
         self._scratch_is_on_network = self.mounts.is_on_network(os.path.realpath(task.scratch))
         call = re.escape(scratch.run.pickled_call.name)
@@ -100,7 +102,9 @@ class Areas:
         """Return the paths on this node where a user should look for outputs that were not delivered."""
         folders = [self.root(area) for area in self.restored]
         folders = [
-            folder for folder in folders if not any(is_within(os.path.dirname(folder), other) for other in folders)
+            folder
+            for folder in folders
+            if not any(is_lexically_within(os.path.dirname(folder), other) for other in folders)
         ]
         return ", ".join([*folders, *(pattern.path for pattern in self._patterns)])
 
@@ -135,7 +139,7 @@ class Areas:
 
         def skip(path: str) -> bool:
             absolute = f"{self._stand_in}/{path}"
-            if is_within(absolute, self._code):
+            if is_lexically_within(absolute, self._code):
                 return absolute == self._cwd or _is_bytecode(path)
             if HELPERS_FILE.fullmatch(path):
                 return is_helpers(os.path.dirname(path))
@@ -161,7 +165,7 @@ class Areas:
         base = os.path.realpath(pattern.base)
 
         def is_left_alone(absolute: str) -> bool:
-            if any(is_within(absolute, folder) for folder in self._never_matched):
+            if any(is_lexically_within(absolute, folder) for folder in self._never_matched):
                 return True
             return self.mounts.is_all_shared(absolute)
 
@@ -181,7 +185,7 @@ class Areas:
             if not pattern.matches(path) or self.mounts.is_shared(os.path.join(base, path)):
                 continue
             named = os.path.join(pattern.base, path)
-            if is_within(named, self._cwd):
+            if is_lexically_within(named, self._cwd):
                 named = os.path.relpath(named, self._cwd)
             yield Key("match", named), stamp
 

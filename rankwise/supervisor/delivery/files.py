@@ -136,6 +136,6 @@ def holds_a_helpers_checkpoint(folder: str | Path) -> bool:
     return any(Path(folder).glob("*rank-*.state*"))
 
 
-def is_within(path: str, folder: str) -> bool:
+def is_lexically_within(path: str, folder: str) -> bool:
     """Return whether `path` is `folder` or lies under it, by their text alone."""
     return path == folder or path.startswith(folder.rstrip("/") + "/")

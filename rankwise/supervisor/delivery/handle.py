@@ -10,8 +10,8 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
-from rankwise.supervisor import forked_helpers
 from rankwise.supervisor.delivery.messages import Task
+from rankwise.supervisor.forking import forked_helpers
 from rankwise.supervisor.processes import python
 
 logger = logging.getLogger(__name__)

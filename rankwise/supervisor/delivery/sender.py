@@ -99,7 +99,9 @@ class Sender:
             kinds = {changed[key].stamp.kind, known[key].stamp.kind} if key in known else set()
             if len(kinds) == 2 and "folder" in kinds:
                 replaced += [
-                    other for other in known if other.area == key.area and files.is_within(other.path, key.path)
+                    other
+                    for other in known
+                    if other.area == key.area and files.is_lexically_within(other.path, key.path)
                 ]
         return sorted(set(replaced), reverse=True)
 
@@ -181,7 +183,7 @@ class Sender:
         folder = os.path.dirname(path)
         target = os.path.normpath(os.path.join(folder, os.readlink(path)))
         root = folder if os.path.isabs(item.path) else self._areas.root(item.area)
-        if files.is_within(target, root):
+        if files.is_lexically_within(target, root):
             item.target = os.path.relpath(target, folder)
             return True
         if item.area != "match":  # A match stays on its node, so nothing is lost.

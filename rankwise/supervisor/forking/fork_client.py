@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from rankwise.supervisor import signals
-from rankwise.supervisor.fork_server import HELD_SIGNALS, take_output
+from rankwise.supervisor.forking.fork_server import HELD_SIGNALS, take_output
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""Starts a sweep's supervisors on one node: `python -m rankwise.supervisor.node_server [INTERFACE]`.
+"""Starts a sweep's supervisors on one node: `python -m rankwise.supervisor.forking.node_server [INTERFACE]`.
 
 One srun or mpirun starts it for the whole sweep, so a trial needs none. It takes its key from RANKWISE_TICKET, and
 prints one line, which says where it listens and what the node has. Each trial's controller then sends it a `Request`
@@ -20,11 +20,20 @@ import zmq
 
 from rankwise import schema
 from rankwise.log import log_to_stderr
-from rankwise.supervisor import network, processes, visible_gpus
+from rankwise.supervisor import network, processes
 from rankwise.supervisor.cgroup import MemoryGroup
 from rankwise.supervisor.events import ORPHANED, Events
-from rankwise.supervisor.fork_client import ForkedProcess, ForkServer
-from rankwise.supervisor.node_messages import FACTS_VARIABLE, GREETING, REPORTED, Greeting, Launch, Report, Request
+from rankwise.supervisor.forking.fork_client import ForkedProcess, ForkServer
+from rankwise.supervisor.forking.node_messages import (
+    FACTS_VARIABLE,
+    GREETING,
+    REPORTED,
+    Greeting,
+    Launch,
+    Report,
+    Request,
+)
+from rankwise.supervisor.gpu import visible_gpus
 from rankwise.supervisor.protocol import ENDING, HEARTBEAT_S, TICKET_VARIABLE, WARNINGS, encode
 from rankwise.wire import keyed_socket
 
@@ -162,7 +171,7 @@ class NodeServer:
         key = json.dumps([arguments, environment], sort_keys=True)
         if key not in self._servers or self._servers[key].has_exited:
             self._servers[key] = ForkServer(
-                "rankwise.supervisor.forked", arguments, environment, self._events.wakeup.set
+                "rankwise.supervisor.forking.forked", arguments, environment, self._events.wakeup.set
             )
         self._last_used[key] = time.monotonic()
         return self._servers[key]

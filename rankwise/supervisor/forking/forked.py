@@ -1,4 +1,4 @@
-"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forked SOCKET IMPORTS`.
+"""The fork server of a node's supervisors: `python -m rankwise.supervisor.forking.forked SOCKET IMPORTS`.
 
 IMPORTS is a `node_messages.Imports`, as JSON.
 
@@ -21,10 +21,11 @@ from rankwise import schema
 from rankwise.code import comparison_cache
 from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
-from rankwise.supervisor import fork_server, forked_helpers, shared_preload, signals
+from rankwise.supervisor import signals
 from rankwise.supervisor.child import RankProcess
-from rankwise.supervisor.forked_rank import ForkedRank
-from rankwise.supervisor.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE, Imports
+from rankwise.supervisor.forking import fork_server, forked_helpers, shared_preload
+from rankwise.supervisor.forking.forked_rank import ForkedRank
+from rankwise.supervisor.forking.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE, Imports
 from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails, Orders
 from rankwise.supervisor.rank import bootstrap, preload
 
@@ -41,7 +42,7 @@ def _preload(descriptor: str, imports: Imports) -> dict[str, str]:
         shared_preload.import_in_child(imports)
     except preload.PreloadFailed as error:
         without = json.dumps(vars(Imports([], [], imports.helpers)))
-        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forked", descriptor, without]
+        argv = [sys.executable, "-P", "-u", "-m", "rankwise.supervisor.forking.forked", descriptor, without]
         os.execve(sys.executable, argv, {**before, PRELOAD_PROBLEM_VARIABLE: str(error)})
     return {name: value for name, value in os.environ.items() if before.get(name) != value}
 

@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, NoReturn
 
-from rankwise.supervisor.fork_server import replace_environment
+from rankwise.supervisor.forking.fork_server import replace_environment
 
 STAGER = "rankwise.supervisor.stager"
 DELIVERY = "rankwise.supervisor.delivery.worker"

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from rankwise.supervisor import linux
-from rankwise.supervisor.node_messages import Imports
+from rankwise.supervisor.forking.node_messages import Imports
 from rankwise.supervisor.rank import preload
 
 LOOK_EVERY_S = 0.2

@@ -1,4 +1,4 @@
-"""Samples the use of a node's GPUs: `python -m rankwise.supervisor.gpu_sampler SCRATCH`.
+"""Samples the use of a node's GPUs: `python -m rankwise.supervisor.gpu.gpu_sampler SCRATCH`.
 
 NVML can block for ever on a sick GPU, so one process for the node asks it. That writes a file on the node's own disk,
 which each supervisor reads.
@@ -16,7 +16,8 @@ from typing import Any
 
 from rankwise.results.files import write_json
 from rankwise.results.usage import GpuUse
-from rankwise.supervisor import gpus, linux, processes, signals
+from rankwise.supervisor import linux, processes, signals
+from rankwise.supervisor.gpu import gpus
 
 logger = logging.getLogger(__name__)
 

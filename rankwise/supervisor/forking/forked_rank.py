@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.job import Job
-from rankwise.supervisor import forked_helpers
 from rankwise.supervisor.child import RankProcess
+from rankwise.supervisor.forking import forked_helpers
 from rankwise.supervisor.program import CODE_VARIABLE
 
 logger = logging.getLogger(__name__)

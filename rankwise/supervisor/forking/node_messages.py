@@ -6,7 +6,7 @@ As with the hub, each side always sends its whole state.
 import re
 from dataclasses import dataclass, field
 
-from rankwise.supervisor.visible_gpus import VisibleGpus
+from rankwise.supervisor.gpu.visible_gpus import VisibleGpus
 
 GREETING = "rankwise node server: "
 """Begins the line in which a server prints its `Greeting`."""

@@ -1,0 +1,1 @@
+"""Counts, checks and measures a node's GPUs from outside the ranks."""
