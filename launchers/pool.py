@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 
 from rankwise import schema
 from rankwise.errors import Refused
-from rankwise.execution import owners, standby, watcher
+from rankwise.execution import early_controller, owners, watcher
 from rankwise.execution.interfaces import JobRef, Request, Submission
 from rankwise.execution.store import RunStore
 from rankwise.job import Job
@@ -254,10 +254,10 @@ def _start_controller(entry: _Entry) -> subprocess.Popen[bytes] | ForkedProcess:
     if server:
         return server.fork([str(run.path), submission.token], environment, cwd, str(run.console))
     if submission.foreground:
-        controller = standby.take()
+        controller = early_controller.take()
         controller.assign(run, submission.token, environment)
         return controller.process
-    with run.console.open("ab") as console, standby.signals_held():
+    with run.console.open("ab") as console, early_controller.signals_held():
         return subprocess.Popen(
             submission.controller_command(entry.request),
             cwd=cwd,

@@ -18,7 +18,7 @@ from rankwise.config import arguments as command_line
 from rankwise.config.workflow import Workflow
 from rankwise.console.output import show_text
 from rankwise.errors import Refused, refusing_bad_paths
-from rankwise.execution import registry, standby
+from rankwise.execution import early_controller, registry
 from rankwise.execution.interfaces import AttachedTask, Request
 from rankwise.log import log_to_stderr
 
@@ -64,7 +64,7 @@ def main(workflow: Workflow, step_workflows: Mapping[str, Workflow] | None = Non
     except KeyboardInterrupt:
         status = INTERRUPTED
     finally:
-        standby.dismiss()
+        early_controller.dismiss()
     gc.freeze()  # Nor need the interpreter look for cycles as it exits.
     sys.exit(status)
 
@@ -84,7 +84,7 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
     if task and is_follower and not task.needs_run_dir and not may_start_nothing:
         task.join(None, 0)
     if not (task or may_start_nothing or arguments.multirun):
-        standby.start()
+        early_controller.start()
 
     from rankwise.config import program
     from rankwise.execution import planning

@@ -14,7 +14,7 @@ from pathlib import Path
 from rankwise.console.follow import INTERVAL_S, Follower
 from rankwise.console.output import show_text, show_verdict
 from rankwise.errors import Refused
-from rankwise.execution import cancel, holding, standby, submit
+from rankwise.execution import cancel, early_controller, holding, submit
 from rankwise.execution.handle import RunHandle, watched
 from rankwise.execution.interfaces import JobStatus, Launcher, NoAnswer, Request, Submission
 from rankwise.execution.planning import launcher_of
@@ -40,7 +40,7 @@ def launch(request: Request, add_files: submit.AddFiles) -> int:
         show_request(submission)
         return 0
     if launcher.detaches:
-        standby.dismiss()
+        early_controller.dismiss()
     launcher.check(job)
     directory = submit.create_run(request, job.config["cluster"]["launcher"], submission.token, add_files)
     with passing_on_signals(launcher, [RunStore(request.run)]):

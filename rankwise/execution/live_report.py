@@ -8,7 +8,7 @@ import logging
 import subprocess
 import time
 
-from rankwise.execution.standby import signals_held
+from rankwise.execution.early_controller import signals_held
 from rankwise.report import first_page
 from rankwise.results.files import write_json
 from rankwise.results.layout import AttemptDir, RunDir

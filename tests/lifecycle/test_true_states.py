@@ -24,7 +24,7 @@ def queued_jobs(login):
 def test_a_cancel_before_the_controller_has_begun_holds(local):
     wait_here = """
         import os, sys, time
-        if "rankwise.execution.standby" in sys.orig_argv:
+        if "rankwise.execution.early_controller" in sys.orig_argv:
             while not os.path.exists("go"):
                 time.sleep(0.05)
     """

@@ -15,10 +15,10 @@ from collections.abc import Iterator, Mapping
 
 from rankwise.results.layout import RunDir
 
-_waiting: list["Standby"] = []
+_waiting: list["EarlyController"] = []
 
 
-class Standby:
+class EarlyController:
     """A process that waits to be told its run. It has this process's standard input and error."""
 
     def __init__(self) -> None:
@@ -57,12 +57,12 @@ def signals_held() -> Iterator[None]:
 
 def start() -> None:
     """Start a process for `take`, as this command may turn out to need one."""
-    _waiting.append(Standby())
+    _waiting.append(EarlyController())
 
 
-def take() -> Standby:
+def take() -> EarlyController:
     """Return the process that `start` started, or else a new one."""
-    return _waiting.pop() if _waiting else Standby()
+    return _waiting.pop() if _waiting else EarlyController()
 
 
 def dismiss() -> None:
