@@ -68,6 +68,7 @@ def _records(run: RunDir) -> list[Path]:
     for attempt in run.attempts():
         paths += [
             attempt.record,
+            attempt.usage,
             attempt.events,
             attempt.verdict,
             attempt.launcher_log,

@@ -79,3 +79,15 @@ def test_data_and_outputs_are_left_out_and_named_unless_asked_for(run, local):
     assert members("lean") == {"run.json", "attempts/1/ranks/0/exit.json"}
     assert "link" in local.rankwise("bundle", run.path, "-o", "full", "--with-data").stderr
     assert members("full") == members("lean") | set(theirs)
+
+
+def test_every_record_of_an_attempt_is_packed_and_none_is_taken_for_an_output(run, tmp_path):
+    attempt = run.attempt(1)
+    folders = (attempt, attempt.rank(0), attempt.node("n1"))
+    entries = [getattr(folder, name) for folder in folders for name in vars(type(folder))]
+    records = {path for path in entries if isinstance(path, Path) and path.suffix and path.name[0] != "."}
+    records -= {attempt.rank(0).pickled_result, attempt.rank(0).process}  # The latter is an inner process's.
+    assert attempt.usage in records
+    for path in records:
+        write_json(path, {})
+    assert bundle.pack(run, tmp_path / "b") == []
