@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rankwise.diagnosis import render
+from rankwise.diagnosis import accounting, render
 from rankwise.execution.live import Snapshot
 from rankwise.formatting import amount, counted, duration, name_hosts, shown
 from rankwise.results.files import read_record
@@ -24,6 +24,8 @@ OTHER_LINES = 12
 STALE_S = 5
 ALARM = "bold red"
 LONGEST_HOST = 14
+WIDEST_NAME = 20
+"""A longer name of a step goes on in the next line."""
 _BARS = "▁▂▃▄▅▆▇█"
 _BARS_SHOWN = 12
 _PHASES = {"joined": "starting", "staging": "staging data", "exited": "ended", "done": "ended"}
@@ -37,6 +39,8 @@ def of_run(path: Path, snapshot: Snapshot, rows: int, *, is_ascii: bool) -> Rend
     lines += [_text(line) for line in (_training(snapshot, is_ascii), times(snapshot)) if line]
     if record.finished:
         verdict = read_record(RunDir(path).verdict, Verdict)
+        if verdict:
+            accounting.add_time(verdict, RunDir(path))
         ending = render.render(verdict, shown(RunDir(path).report)) if verdict else ""
         return Group(*lines, Text(f"\n{ending}"))
     if moment is None or not moment.ranks:
@@ -44,8 +48,7 @@ def of_run(path: Path, snapshot: Snapshot, rows: int, *, is_ascii: bool) -> Rend
         return Group(*lines, Text(waiting))
     lines += [Text(), _rank_table(moment.ranks, snapshot.notes, rows)]
     if len(moment.ranks) > rows:
-        standing_out = f"{counted(len(snapshot.notes), 'rank')} of {len(moment.ranks)} stand out"
-        lines.append(Text(f"{standing_out}, and are listed first. --json gives every rank."))
+        lines.append(Text(f"{_standing_out(len(snapshot.notes), len(moment.ranks))} --json gives every rank."))
     if snapshot.age_s > STALE_S:
         lines.append(Text(f"The ranks' figures are {duration(snapshot.age_s)} old: the job cannot be asked from here."))
     if any(note.startswith("stalled") for note in snapshot.notes.values()):
@@ -87,6 +90,14 @@ def trend(losses: list[float]) -> str | None:
 
 def _text(line: str, style: str = "") -> Text:
     return Text(render.without_controls(line), style)
+
+
+def _standing_out(count: int, ranks: int) -> str:
+    if count == 0:
+        return f"None of the {ranks} ranks stands out."
+    if count == 1:
+        return f"1 rank of {ranks} stands out, and is listed first."
+    return f"{count} ranks of {ranks} stand out, and are listed first."
 
 
 def _title(path: Path, snapshot: Snapshot) -> str:
@@ -145,13 +156,13 @@ def mean_use(snapshot: Snapshot, path: Path) -> str:
 
 
 def _table(names: tuple[str, ...], figures: tuple[str, ...]) -> Table:
-    """Return a table with columns of names, then of figures, and last of notes, which alone may wrap."""
+    """Return a table with columns of names, then of figures, and last of notes. Nothing in it is cut off."""
     table = Table(box=None, pad_edge=False, header_style="dim")
     for name in names:
-        table.add_column(name, no_wrap=True, max_width=LONGEST_HOST, overflow="crop")
+        table.add_column(name, no_wrap=name != "part", max_width=WIDEST_NAME, overflow="fold")
     for figure in figures:
         table.add_column(figure, justify="right", no_wrap=True)
-    table.add_column("")
+    table.add_column("", overflow="fold")
     return table
 
 
