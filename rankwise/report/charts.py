@@ -74,6 +74,8 @@ def chart(
     series: Mapping[str, list[Point]],
     alarming: Sequence[str] = (),
     limit: tuple[str, float] | None = None,
+    *,
+    from_zero: bool = False,
 ) -> Chart | None:
     """Lay out one chart.
 
@@ -82,7 +84,8 @@ def chart(
         x_label: Shown below it.
         series: The points of each curve, by label.
         alarming: The labels of the curves to draw in red.
-        limit: The label and height of a dashed line. The axis then starts at 0.
+        limit: The label and height of a dashed line.
+        from_zero: Whether the axis starts at 0, so that a small change looks small.
 
     Returns:
         None if no curve has a point.
@@ -92,7 +95,9 @@ def chart(
         return None
     x_low, x_high = _axis_range([x for points in shown.values() for x, _ in points])
     heights = [y for points in shown.values() for _, y in points]
-    y_low, y_high = _axis_range([*heights, 0, limit[1]] if limit else heights)
+    if limit:
+        heights.append(limit[1])
+    y_low, y_high = _axis_range([*heights, 0] if from_zero else heights)
 
     def across(x: float) -> float:
         return round(LEFT + (x - x_low) / (x_high - x_low) * (WIDTH - LEFT - MARGIN), 1)

@@ -29,7 +29,7 @@ def draw(
 
     def chart(title: str, name: str, unit: float, label: str, given: float | None) -> charts.Chart | None:
         limit = (label, given / unit) if given else None
-        return charts.chart(title, x_label, {"used": series(name, unit)}, limit=limit)
+        return charts.chart(title, x_label, {"used": series(name, unit)}, limit=limit, from_zero=True)
 
     def memory_chart(title: str, name: str, given: float | None) -> charts.Chart | None:
         largest = max(given or 0, *(used for _, used in series(name, 1)), 0)
