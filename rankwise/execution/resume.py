@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _PORTABLE = ("nodes", "ranks_per_node", "cpus_per_rank", "mpi")
 """The `cluster` keys that describe the job, and not the site."""
+_TRAINER = "workflows.train.loop:train"
 
 
 def resume(run: RunDir, words: list[str], config_dirs: list[Path], arguments: list[str] | None = None) -> int:
@@ -164,7 +165,7 @@ def replan(job: Job, config: dict[str, Any]) -> Job:
 def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[str, Any]:
     """Return the job's frozen config with the overrides `words`."""
     config: dict[str, Any] = map_text(schema.untag_keys(job.config), schema.literal)
-    _add_newer_keys(config)
+    _add_newer_keys(job, config)
     config["run"].update(dir=None, dry=False, wait=True)
     if sweep_of(job).pack_nodes:  # A trial that runs alone has a job of its own.
         config["sweep"]["pack_nodes"] = config["cluster"]["pack_hosts"] = None
@@ -182,11 +183,15 @@ def changed_config(job: Job, words: list[str], config_dirs: list[Path]) -> dict[
     return resolve(config)
 
 
-def _add_newer_keys(config: dict[str, Any]) -> None:
+def _add_newer_keys(job: Job, config: dict[str, Any]) -> None:
     """Give a config that an earlier release stored the keys that it lacks, so that they can be set without a +."""
-    defaults = base_config()
-    for section in ("cluster", "run", "watch", "stage", "sweep"):
-        config[section] = {**defaults[section], **(config.get(section) or {})}
+    base = base_config()
+    defaults = {section: base[section] for section in ("cluster", "run", "watch", "stage", "sweep")}
+    if job.workflow["function"] == _TRAINER:  # Unlike a user's code, it is not frozen, so it reads today's keys.
+        trainer = Composer(search_path([]), "train").compose([])
+        defaults.update(train=trainer["train"], optim=trainer["optim"])
+    for section, keys in defaults.items():
+        config[section] = {**keys, **(config.get(section) or {})}
 
 
 def _composer_for(job: Job, config_dirs: list[Path]) -> Composer:

@@ -13,6 +13,8 @@ import pytest
 from harness import Run, wait_for
 
 from rankwise.config.compose import base_config
+from rankwise.execution.resume import changed_config
+from rankwise.job import Job
 from rankwise.results.layout import RunDir
 
 NAMES = """
@@ -55,6 +57,21 @@ def test_a_finished_run_is_shown_and_run_again(local, name):
     done = local.rankwise("rerun", name, "run.dir=again", "run.name=new-key")
     assert done.returncode == 0, done.stdout + done.stderr
     assert Run(local.folder / "again").record["result"].keys() == Run(local.folder / name).record["result"].keys()
+
+
+def test_a_stored_training_run_takes_the_trainers_newer_keys(local):
+    unpack(local)
+    job = Job.load(RunDir(local.folder / "train"), with_secrets=False)
+    train = changed_config(job, ["train.collective_timeout_s=3600"], [])["train"]
+    assert train == {**job.config["train"], "collective_timeout_s": 3600, "background_checkpoints": True}
+
+
+def test_top_prints_a_finished_runs_verdict_as_status_does_however_long_its_lines(local):
+    unpack(local)
+    run = (local.folder / "train").rename(local.folder / ("long-name-" * 9))
+    verdict = local.rankwise("status", run).stdout.partition("\n\n")[2]
+    assert f"{run.name}/report.html" in verdict and "Time:" in verdict
+    assert local.rankwise("top", run).stdout.endswith(verdict)
 
 
 def test_jobs_that_were_left_in_the_queue_run(login):

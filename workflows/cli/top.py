@@ -22,7 +22,8 @@ REFRESH_S = 2.0
 RECONCILE_EVERY_S = 30
 MOST_PARTS_ASKED = 16
 """With more running parts than this, their hubs are left in peace, and their stored figures are shown."""
-ROWS_WITHOUT_A_TERMINAL = 40
+ROWS_PRINTED = 40
+"""The most rows of a screen that is printed once, and so need not fit the terminal."""
 _UNFINISHED = ("running", "pending")
 
 
@@ -77,18 +78,21 @@ def show(name: str, *, as_json: bool, once: bool) -> None:
         print(json.dumps(view.as_json(), indent=1))
         return
     console = Console(highlight=False, markup=False, emoji=False)
-    is_ascii = console.options.ascii_only
-    if once or not console.is_terminal or console.is_dumb_terminal:
-        console.print(view.draw(ROWS_WITHOUT_A_TERMINAL, is_ascii=is_ascii))
-        return
+    if not once and console.is_terminal and not console.is_dumb_terminal:
+        _redraw_until_the_end(view, console)
+    # Only the terminal may wrap these lines, or a command in them could not be copied.
+    console.print(view.draw(ROWS_PRINTED, is_ascii=console.options.ascii_only), soft_wrap=True)
+
+
+def _redraw_until_the_end(view: _View, console: Console) -> None:
+    """Redraw the view while anything runs, and then erase it. After Ctrl-C the last screen stays."""
     with Live(console=console, auto_refresh=False) as screen:
-        while True:
+        while view.state in _UNFINISHED:
             rows = max(3, console.height - top_screen.OTHER_LINES)
-            screen.update(view.draw(rows, is_ascii=is_ascii), refresh=True)
-            if view.state not in _UNFINISHED:
-                return
+            screen.update(view.draw(rows, is_ascii=console.options.ascii_only), refresh=True)
             time.sleep(REFRESH_S)
             view.refresh()
+        screen.transient = True
 
 
 def _run_as_json(path: Path, snapshot: Snapshot) -> dict[str, Any]:
