@@ -1,6 +1,7 @@
 """Packing a run whose files come and go, and packing that fails."""
 
 import errno
+import json
 import tarfile
 from pathlib import Path
 
@@ -91,3 +92,12 @@ def test_every_record_of_an_attempt_is_packed_and_none_is_taken_for_an_output(ru
     for path in records:
         write_json(path, {})
     assert bundle.pack(run, tmp_path / "b") == []
+
+
+def test_diagnose_gives_a_runs_advice_also_from_its_bundle(run, local):
+    advice = ["The ranks used at most 3.1 GiB of a node's 64 GiB. Set cluster.mem_gb=5."]
+    write_json(run.record, {"format": 1, "state": "succeeded", "launcher": "local"})
+    write_json(run.verdict, {"format": 1, "kind": "none", "summary": "", "advice": advice})
+    bundle.pack(run, local.folder / "b.tar.gz")
+    for name in (run.path, "b.tar.gz"):
+        assert json.loads(local.rankwise("diagnose", "--json", name).stdout)["advice"] == advice

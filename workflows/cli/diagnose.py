@@ -110,8 +110,9 @@ def _of_group(path: Path) -> _Diagnosis:
 def _of_run(run: RunDir) -> _Diagnosis:
     record, attempts = RunStore(run).read(), run.attempts()
     if record.finished:
-        stored = None if attempts else read_record(run.verdict, Verdict)  # The user may have deleted the evidence.
-        verdict = stored or judge_run(run)
+        stored = read_record(run.verdict, Verdict)
+        verdict = stored if stored and not attempts else judge_run(run)  # The user may have deleted the evidence.
+        verdict.advice = stored.advice if stored else []
         add_time(verdict, run)
         return _Diagnosis(verdict, report=run.report)
     state = record.state.upper()
