@@ -1,12 +1,16 @@
 """Splits a workflow's command line into Hydra's flags, overrides, and the user's own command."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import rankwise
+from rankwise.config import executables
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused, exists, nearest
+
+logger = logging.getLogger(__name__)
 
 _FLAGS = {
     "-h": "--help",
@@ -55,10 +59,18 @@ def parse(workflow: Workflow, words: list[str]) -> Arguments:
             break
     if arguments.command and not workflow.takes_command:
         raise Refused(f"{arguments.command[0]!r} is not KEY=VALUE. To run a script: python -m workflows.run -- SCRIPT")
+    _warn_of_unread_args(arguments)
     if workflow.config_dir:
         arguments.config_dirs.append(Path(workflow.config_dir))
     arguments.config_dirs = search_path(arguments.config_dirs)
     return arguments
+
+
+def _warn_of_unread_args(arguments: Arguments) -> None:
+    """Warn if `args` are given to a shell that drops them, since every trial of a sweep would then be the same."""
+    has_args = any(word.lstrip("+").startswith(("args.", "args=")) for word in arguments.overrides)
+    if has_args and arguments.command and executables.ignores_arguments(arguments.command):
+        logger.warning('The shell script never reads its arguments, so args has no effect. Pass them on with "$@".')
 
 
 def search_path(own: list[Path]) -> list[Path]:

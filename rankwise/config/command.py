@@ -1,15 +1,19 @@
 """Works out what a command starts: a Python program that runs inside a rank, or an executable that a rank becomes."""
 
 import ast
+import logging
 import os
 import re
 import shutil
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rankwise.config import executables, mpi_library, program
 from rankwise.errors import Refused, exists
 from rankwise.job import OUR_PYTHON
+
+logger = logging.getLogger(__name__)
 
 LARGEST_INPUT_BYTES = 1 << 20
 """A larger file among the arguments is data, which is staged and not copied with the code."""
@@ -43,6 +47,25 @@ def examine(command: list[str], cwd: Path, *, nodes_differ: bool) -> Program:
     Raises:
         Refused: The program is absent, or could not start.
     """
+    found = _examine(command, cwd, nodes_differ)
+    if found.uses_mpi and _input_is_a_file():
+        logger.warning(
+            "Standard input does not reach an MPI job. Name the file among the program's arguments, "
+            "or write cluster.mpi=true -- bash -c 'PROGRAM < FILE'."
+        )
+    return found
+
+
+def _input_is_a_file() -> bool:
+    """Return whether we were started with `< FILE`. The user's own mpirun or srun passes input on through a pipe."""
+    try:
+        status = os.fstat(0)
+    except OSError:
+        return False
+    return stat.S_ISREG(status.st_mode) and status.st_size > 0
+
+
+def _examine(command: list[str], cwd: Path, nodes_differ: bool) -> Program:
     if not command or not command[0]:
         raise Refused("There is nothing to run. End the line with -- PROGRAM, or with -- -m MODULE.")
     name = command[0]
@@ -87,6 +110,13 @@ def _is_valid_python(path: Path) -> bool:
     return True
 
 
+def _is_other_text(path: Path) -> bool:
+    """Return whether a file neither claims to be Python nor is, as with a C source or an input deck."""
+    if not path.is_file() or path.suffix in (".py", ".pyc", ".pyz", ".zip"):
+        return False
+    return b"python" not in executables.first_line(path) and not _is_valid_python(path)
+
+
 def _find(name: str, cwd: Path) -> Path | None:
     """Return the file that a name stands for. Like srun, this looks in the working directory, then on the PATH."""
     path = Path(os.path.normpath(cwd / name)) if ".." not in name else cwd / name
@@ -105,6 +135,11 @@ def _starts_ranks(command: list[str]) -> bool:
 
 def _python_program(command: list[str], cwd: Path) -> Program:
     start = program.locate(command, cwd)
+    if start and command[0] != "-m" and _is_other_text(start):
+        raise Refused(
+            f"{command[0]} is neither executable nor valid Python. Give the program that is built from it or reads it. "
+            "If it is a script, put its interpreter before it."
+        )
     if _starts_ranks(command):
         return _other_program(OUR_PYTHON, command, cwd)
     return Program(files=[start] if start else [], uses_mpi=program.uses_mpi(command, start, cwd))

@@ -3,6 +3,7 @@
 import codecs
 import logging
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,6 +13,12 @@ from rankwise.errors import Refused, close_matches
 logger = logging.getLogger(__name__)
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh")
+_SHELL_BUILTINS = (".", "source", "cd", "export", "exec", "set", "ulimit", "module")
+_READS_ARGUMENTS = re.compile(r"\$\{?[@*#1-9]|\$\{!|\b(?:getopts|shift|BASH_ARGV|argv)\b|\bfor +\w+ *(?:;|\n|do\b)")
+_READS_OWN_NAME = re.compile(r"\$\{?0")
+_SOURCES_A_FILE = re.compile(r"(?:^|[;&|]|\bthen)\s*(?:source|\.) +(?!\S*(?:/activate|conda\.sh|rc)\b)", re.M)
+"""Such a file sees the script's arguments. Those that only set up an environment are excepted."""
+_LONGEST_SCRIPT_BYTES = 1 << 20
 
 
 def first_line(file: Path) -> bytes:
@@ -28,6 +35,12 @@ def on_path(name: str) -> Path | None:
     return Path(found).absolute() if found else None
 
 
+def is_a_whole_line(name: str) -> bool:
+    """Return whether a word is a program followed by its arguments, as when a command was quoted whole."""
+    words = name.split()
+    return len(words) > 1 and (os.path.isfile(words[0]) or on_path(words[0]) is not None)
+
+
 def absent(name: str, cwd: Path) -> Refused:
     """Return the refusal for a program that is neither a file nor on the PATH."""
     path = cwd / name
@@ -39,10 +52,14 @@ def absent(name: str, cwd: Path) -> Refused:
             return _not_executable(os.path.join(folder, name))
     names = [os.path.join(os.path.dirname(name), sibling.name) for sibling in path.parent.glob("*")]
     close = close_matches(name, names[:500])
-    if close:
-        advice = f"Did you mean {' or '.join(close)}?"
-    elif " " in name:
+    if is_a_whole_line(name) or (" " in name and not close):
         advice = "Give each argument as a word of its own, or the whole line to bash -c."
+    elif re.match(r"[A-Za-z_]\w*=", name):
+        advice = "To set a variable, put run.env.NAME=VALUE before the --."
+    elif name in _SHELL_BUILTINS:
+        advice = "It is a command of the shell: give the whole line to bash -c, or put that part in cluster.setup."
+    elif close:
+        advice = f"Did you mean {' or '.join(close)}?"
     else:
         advice = "If a module provides it, load that first, or in cluster.setup."
     where = f"does not exist in {cwd}" if "/" in name else f"is not on the PATH, and does not exist in {cwd}"
@@ -78,6 +95,52 @@ def check_shell_script(name: str, cwd: Path) -> None:
             logger.warning("%s has Windows (CRLF) line ends, which a shell misreads. Convert them with dos2unix.", name)
     elif not script.exists() and not shutil.which(name, mode=os.R_OK):
         raise Refused(f"The script {name} does not exist in {cwd}.")
+
+
+def with_shell_name(command: list[str]) -> list[str]:
+    """Return a command to which arguments can be appended. After `bash -c LINE`, the first would be lost as `$0`."""
+    index, is_line = _shell_operand(command)
+    if not is_line or index != len(command) - 1 or command[0].endswith("csh"):
+        return command
+    wants_all = _READS_ARGUMENTS.search(command[index]) and not _READS_OWN_NAME.search(command[index])
+    return [*command, command[0]] if wants_all else command
+
+
+def ignores_arguments(command: list[str]) -> bool:
+    """Return whether a command is a shell's line or script that surely reads no words that are appended to it."""
+    index, is_line = _shell_operand(command)
+    if is_line:
+        text = command[index]
+        if index == len(command) - 1 and _READS_OWN_NAME.search(text):
+            return False
+    else:
+        text = _shell_script(command[index], must_name_a_shell=index == 0)
+    return bool(text) and not (_READS_ARGUMENTS.search(text) or _SOURCES_A_FILE.search(text))
+
+
+def _shell_operand(command: list[str]) -> tuple[int, bool]:
+    """Return the index of what a shell is to run, or 0 in any other command, and whether that is a line after -c."""
+    if os.path.basename(command[0]) not in SHELLS:
+        return 0, False
+    index, is_line = 1, False
+    while index < len(command) and command[index].startswith(("-", "+")):
+        letters = "" if command[index].startswith("--") else command[index]
+        is_line |= "c" in letters
+        index += 2 if letters.endswith(("o", "O")) else 1  # -o pipefail
+    return (index, is_line) if index < len(command) else (0, False)
+
+
+def _shell_script(name: str, *, must_name_a_shell: bool) -> str:
+    """Return the text of a shell script, or "" if the file is something else, or cannot be read."""
+    try:
+        if not os.path.isfile(name) or os.path.getsize(name) > _LONGEST_SCRIPT_BYTES:
+            return ""
+        text = Path(name).read_text(errors="replace")
+    except OSError:
+        return ""
+    words = text.partition("\n")[0].split() if text.startswith("#!") else []
+    names_a_shell = any(os.path.basename(word) in SHELLS for word in words)
+    return text if names_a_shell or not must_name_a_shell else ""
 
 
 def _not_executable(name: str) -> Refused:

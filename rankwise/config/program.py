@@ -22,14 +22,17 @@ LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accele
 
 
 def python_command(command: list[str]) -> list[str]:
-    """Return the user's command, less a leading `python` that only says what a rank does anyway."""
+    """Return the user's command as it is stored, ready for `args` to be appended.
+
+    A leading `python` is dropped if it only says what a rank does anyway.
+    """
     if command and is_our_python(command[0]):
         if command[0] not in _NAMES_OF_OUR_PYTHON and not shutil.which(command[0]):
             logger.warning("%s does not exist here, so %s runs the program.", command[0], sys.executable)
         rest = command[2:] if command[1:2] == ["-u"] else command[1:]
         if not rest or rest[0] == "-m" or _is_script(rest[0]):
             command = rest
-    return [] if command == ["-m"] else command
+    return [] if command in ([], ["-m"]) else executables.with_shell_name(command)
 
 
 def names_python_program(command: list[str]) -> bool:
@@ -115,6 +118,8 @@ def _locate_script(name: str, cwd: Path) -> Path:
     if script.is_dir() and not exists(script / "__main__.py"):
         raise Refused(f"{name} is a directory with no __main__.py. Give a Python script, or -m MODULE.")
     if not exists(script):
+        if executables.is_a_whole_line(name):
+            raise executables.absent(name, cwd)
         siblings = [str(Path(name).with_name(path.name)) for path in script.parent.glob("*.py")]
         advice = nearest(name, siblings[:500]) if siblings else "Give a Python script, or -m MODULE."
         raise Refused(f"The script {name} does not exist in {cwd}. {advice}")

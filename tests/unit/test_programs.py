@@ -1,11 +1,15 @@
 """What a command is taken to start, and what a wrapper's script is taken to do about a failure."""
 
+import os
+import shlex
+import subprocess
 import sys
 
 import pytest
 
-from rankwise.config import mpi_library, program
+from rankwise.config import arguments, mpi_library, program
 from rankwise.config.command import examine
+from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
 from rankwise.supervisor.inner.shell_script import reaction_to_failure
 
@@ -21,19 +25,22 @@ def folder(tmp_path, monkeypatch):
         "bom.sh": b"\xef\xbb\xbf#!/bin/sh\n",
         "julia": b"#!/usr/bin/env no-such-julia\n",
         "perl": b"#!/no/perl -w\n",
+        "passes.sh": b'#!/usr/bin/env bash\npython x.py "$@"\n',
         "lines": b"echo no first line\n",
     }
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
         (tmp_path / name).chmod(0o755)
     (tmp_path / "plain.sh").write_text("true\n")
+    (tmp_path / "solver.c").write_text("int main(void) { return 0; }\n")
+    (tmp_path / "bare").write_text("print(1)\n")
     (tmp_path / "broken").symlink_to("gone")
     (tmp_path / "env").mkdir()
     return tmp_path
 
 
 def examined(line, folder, nodes_differ=False):
-    return examine(program.python_command(line.split()), folder, nodes_differ=nodes_differ)
+    return examine(program.python_command(shlex.split(line)), folder, nodes_differ=nodes_differ)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +50,7 @@ def examined(line, folder, nodes_differ=False):
         ("python -u x.py", None, True, ["x.py"]),
         (f"{sys.executable} x.py", None, True, ["x.py"]),
         ("./tool", None, True, ["tool"]),
+        ("bare", None, True, ["bare"]),
         ("python -O -W error x.py", "python", True, ["x.py"]),
         ("python -Oc pass", "python", True, []),
         ("./run.sh x.py", "run.sh", False, ["run.sh", "x.py"]),
@@ -71,6 +79,11 @@ def test_what_starts(folder, line, executable, is_python, files):
         ("./perl", "interpreter /no/perl"),
         ("./broken", "link to gone"),
         ("bash absent.sh", "absent.sh does not exist"),
+        ("solver.c", "neither executable nor valid Python"),
+        ("A=1 python x.py", "run.env.NAME=VALUE"),
+        ("source plain.sh", "command of the shell"),
+        ("'python x.py'", "a word of its own"),
+        ("'./run.sh 1'", "a word of its own"),
         ("python run.sh", "not a Python script"),
         ("python -O absent.py", "absent.py does not exist"),
     ],
@@ -78,6 +91,61 @@ def test_what_starts(folder, line, executable, is_python, files):
 def test_refusals_name_the_cause(folder, line, cause):
     with pytest.raises(Refused, match=cause):
         examined(line, folder)
+
+
+@pytest.mark.parametrize(
+    ("line", "printed"),
+    [
+        ("""bash -c 'echo "$@"'""", "--lr 1"),
+        ("""bash -eo pipefail -c 'echo $1'""", "--lr"),
+        ("""sh -ec 'echo $*'""", "--lr 1"),
+        ("""bash -c 'echo "$@"' name first""", "first --lr 1"),
+        ("""bash -c 'echo $0 $1'""", "--lr 1"),
+    ],
+)
+def test_a_shells_line_gets_all_appended_arguments(line, printed):
+    command = program.python_command(shlex.split(line))
+    assert program.python_command(command) == command
+    assert subprocess.check_output([*command, "--lr", "1"], text=True).strip() == printed
+
+
+@pytest.mark.parametrize(
+    ("line", "warns"),
+    [
+        ("bash -c 'python x.py'", True),
+        ("bash -c '. .venv/bin/activate; python x.py'", True),
+        ("bash plain.sh", True),
+        ("./run.sh", True),
+        ("./passes.sh", False),
+        ("bash -x passes.sh -c text", False),
+        ("bash -c 'python x.py ${2}'", False),
+        ("bash -c 'source options.sh; python x.py'", False),
+        ("bash absent.sh", False),
+        ("x.py", False),
+        ("./perl", False),
+    ],
+)
+def test_args_that_a_shell_drops_get_a_warning(folder, caplog, line, warns):
+    workflow = Workflow(name="run", program="run", about="", config_name="run", takes_command=True)
+    arguments.parse(workflow, ["--", *shlex.split(line)])
+    assert not caplog.text
+    arguments.parse(workflow, ["+args.lr=1", "--", *shlex.split(line)])
+    assert ("args has no effect" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "warns"), [("x.py", "solver.c", True), ("x.py", os.devnull, False), ("bare", "solver.c", False)]
+)
+def test_input_that_an_mpi_job_will_not_get_has_a_warning(folder, caplog, line, source, warns):
+    before = os.dup(0)
+    try:
+        with open(source) as file:
+            os.dup2(file.fileno(), 0)
+        examined(line, folder)
+    finally:
+        os.dup2(before, 0)
+        os.close(before)
+    assert ("Standard input does not reach" in caplog.text) == warns
 
 
 def test_a_module_on_the_nodes_may_provide_the_program(folder):
