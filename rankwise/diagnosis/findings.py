@@ -32,6 +32,7 @@ _MPI_ABORT = re.compile(
 _WATCHDOG_TIMEOUT = re.compile(r"Watchdog caught collective operation timeout.*")
 _NEVER_FROM_BAD_DATA = ("gpu_hardware", "host_oom", "killed", "disk_full")
 _DATA_WORKER_DIED = re.compile(r"DataLoader worker \(pid.* (is killed|exited unexpectedly)")
+_MORE_MESSAGE_LINES = 3
 _C_LIBRARY = re.compile(
     r"Assertion .*fail|what\(\):|terminate called|^\w+\(\): |corrupt|\*\*\* .* \*\*\*|[Ff]atal error"
 )
@@ -239,6 +240,8 @@ def _add_abort_reason(finding: Finding, lines: list[str]) -> None:
         finding.kind, finding.role, finding.summary = match.kind, match.role, f"SIGABRT: {match.line}"
     elif said:
         finding.summary = f"SIGABRT: {trim(said[-1])}"
+        if "what():" in said[-1]:  # An exception's message may have several lines.
+            finding.details[:0] = map(trim, lines[lines.index(said[-1]) + 1 :][:_MORE_MESSAGE_LINES])
     if finding.kind == "native_crash" and any("without an active exception" in line for line in lines):
         finding.role = "suspect"
 

@@ -82,6 +82,8 @@ def test_a_fault_on_the_cluster(login, built, way, name, wrap):
         ("throw", ("SIGABRT", "what():", line("mesh.cpp", "throw") + " in mesh::cell(")),
         ("inlined", (line("mesh.cpp", "inlined") + " in store", line("mesh.cpp", "inliner") + " in main")),
         pytest.param("thread", ("SIGSEGV", line("mesh.cpp", "inlined")), marks=slow),
+        pytest.param("callback", ("SIGSEGV", line("mesh.cpp", "callback") + " in main"), marks=slow),
+        pytest.param("message", ("bad input:", "line 3: unknown key"), marks=slow),
         pytest.param("overflow", ("SIGSEGV", "mesh::refine"), marks=slow),
     ],
 )
@@ -89,6 +91,12 @@ def test_an_optimised_cpp_program_without_mpi(here, fault, words):
     run = here.run("run", "--", "./mesh", fault)
     assert run.blame[:2] == ("native_crash", [0])
     assert [each for each in words if each not in run.evidence] == []
+
+
+@slow
+def test_a_message_with_no_line_end_survives_an_abort(here):
+    run = here.run("run", TWO, "--", "./solver", "half_line")
+    assert run.blame[:2] == ("exit_code", [1]) and "cannot open the mesh" in run.verdict["summary"]
 
 
 def test_without_debug_information_functions_are_named(here):

@@ -21,6 +21,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 #define PATIENCE_MS 15000
@@ -81,9 +82,27 @@ static void wait_for_supervisor(int number, int code, int aborted) {
     close(link.fd);
 }
 
-static void on_fatal_signal(int number) {
+/* A call through a bad pointer ends where there is no code, and so nothing to unwind by. Show the call in its place. */
+static void step_back_from_bad_call(mcontext_t *state, void *bad_address) {
+#ifdef __x86_64__
+    if (state->gregs[REG_RIP] != (greg_t)bad_address) return;
+    state->gregs[REG_RIP] = *(greg_t *)state->gregs[REG_RSP] - 1;
+    state->gregs[REG_RSP] += sizeof(greg_t);
+#else
+    (void)state, (void)bad_address;
+#endif
+}
+
+static void on_fatal_signal(int number, siginfo_t *cause, void *context) {
     struct sigaction by_default = {.sa_handler = SIG_DFL};
-    wait_for_supervisor(number, 0, 0);
+    if (number == SIGSEGV && cause && context) { /* A program's own handler may call this with neither. */
+        mcontext_t *state = &((ucontext_t *)context)->uc_mcontext, at_crash = *state;
+        step_back_from_bad_call(state, cause->si_addr);
+        wait_for_supervisor(number, 0, 0);
+        *state = at_crash;
+    } else {
+        wait_for_supervisor(number, 0, 0);
+    }
     sigaction(number, &by_default, NULL);
     signal_this_thread(number); /* It arrives as this returns, so a core file shows the crash and not the handler. */
 }
@@ -99,6 +118,10 @@ typedef int Abort(void *communicator, int code);
 /* Report an MPI abort, then call the function that ours has replaced. Slurm and MPICH's mpirun kill the supervisors as
  * soon as they hear of an abort, and Open MPI's mpirun may lose its report. */
 static int report_abort(const char *name, Abort *ours, void *communicator, int code) {
+    if (ftrylockfile(stdout) == 0) { /* An abort drops what C holds back: such as a message with no line end. */
+        fflush(stdout);
+        funlockfile(stdout);
+    }
     if (is_in_mpi()) wait_for_supervisor(0, code, 1);
     /* RTLD_NEXT would miss a library that was loaded privately, as by Python. */
     struct link_map *first = &_r_debug && dlopen ? _r_debug.r_map : NULL;
@@ -134,7 +157,7 @@ const char *__asan_default_options(void) { return "verify_asan_link_order=0"; }
 static void catch_fatal_signals(void) {
     stack_t present, spare = {.ss_sp = spare_stack, .ss_size = sizeof spare_stack};
     if (sigaltstack(NULL, &present) == 0 && (present.ss_flags & SS_DISABLE)) sigaltstack(&spare, NULL);
-    struct sigaction action = {.sa_handler = on_fatal_signal, .sa_flags = SA_ONSTACK};
+    struct sigaction action = {.sa_sigaction = on_fatal_signal, .sa_flags = SA_ONSTACK | SA_SIGINFO};
     for (size_t index = 0; index < COUNT(fatal_signals); index++) {
         if (has_default_action(fatal_signals[index])) sigaction(fatal_signals[index], &action, NULL);
     }

@@ -2,6 +2,7 @@
 #include <csetjmp>
 #include <csignal>
 #include <cstdio>
+#include <stdexcept>
 #include <string>
 #include <thread>
 #include <vector>
@@ -9,6 +10,7 @@
 namespace mesh {
 static sigjmp_buf recovery;
 static volatile int *volatile nowhere;
+static void (*volatile callback)();
 
 inline void store(volatile int *cell) {
     *cell = 1; // inlined
@@ -29,6 +31,8 @@ int main(int argc, char **argv) {
     if (fault == "throw") return mesh::cell({1, 2}, argc + 5);
     if (fault == "inlined") mesh::store(mesh::nowhere); // inliner
     if (fault == "thread") std::thread([] { mesh::store(mesh::nowhere); }).join();
+    if (fault == "callback") mesh::callback(); // callback
+    if (fault == "message") throw std::runtime_error("bad input:\n  line 3: unknown key");
     if (fault == "overflow") return mesh::refine(0);
     if (fault == "recover") { // As a garbage collector or a JVM does.
         std::signal(SIGSEGV, [](int) { siglongjmp(mesh::recovery, 1); });

@@ -19,7 +19,8 @@ static void fail(void) {
     if (is("segfault")) write_halo(NULL); /* caller */
     if (is("assert")) assert(cells >= 0); /* assert */
     if (is("abort") || is("exit") || is("leave")) printf("negative density in cell 7\n");
-    if (is("abort")) MPI_Abort(MPI_COMM_WORLD, 42);
+    if (is("half_line")) printf("cannot open the mesh");
+    if (is("abort") || is("half_line")) MPI_Abort(MPI_COMM_WORLD, 42);
     if (is("exit")) exit(3);
     if (is("leave")) exit(0);
     if (is("sleep")) sleep(600); /* sleep */
