@@ -115,6 +115,18 @@ _ADVICE = [
         pattern=r"Attempted loss scale|Minimum loss scale|loss scale already at minimum",
     ),
     _Advice(("nonfinite",), _LOOK, "lower the learning rate, and check the batch at that step"),
+    _Advice(
+        ("exit_code", "hang"),
+        _LOOK + "  # rankwise starts the ranks: leave out srun and mpirun, and for MPI set cluster.mpi=true",
+        "start the program with one launcher, not with one inside another",
+        pattern=r"its own srun cannot start a step|mpirun does not support recursive calls",
+    ),
+    _Advice(
+        ("exit_code",),
+        "rankwise rerun {run} run.arg_style=hydra  # a Hydra app takes KEY=VALUE, not --KEY VALUE",
+        "give a Hydra app KEY=VALUE, not --KEY VALUE",
+        pattern=r"(?s:error: unrecognized arguments: --.*\bhydra/main\.py:)",
+    ),
     _Advice(("exit_code",), _LOOK, "start from the message above, and the output before it"),
     _Advice(
         ("early_exit",), _LOOK + "  # every rank must make the same collective calls", "give every rank as many steps"
@@ -328,9 +340,15 @@ def _for_job(advice: _Advice, job: Any) -> str:
         return _LOOK
     if advice.for_run == _CUDA and _lookup(job, "debug", "env", "CUDA_LAUNCH_BLOCKING") is not None:
         return _LOOK
+    if "run.arg_style=hydra" in advice.for_run and not _has_args_as_flags(job):
+        return f"{_LOOK}  # {advice.for_log}"
     if advice.pattern == _WATCHDOG and _lookup(job, "function") == _TRAINER:
         return _LOOK + "  # if a rank was only slow, raise train.collective_timeout_s"
     return advice.for_run
+
+
+def _has_args_as_flags(job: Any) -> bool:
+    return bool(_lookup(job, "config", "args")) and _lookup(job, "run", "arg_style") != "hydra"
 
 
 def _lookup(data: Any, *keys: str) -> Any:

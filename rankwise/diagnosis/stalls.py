@@ -205,6 +205,10 @@ class _Analysis:
             finding.summary += ", after its program had ended"
         if stacks is None or not stacks.processes:
             return finding
+        if _waits_for_a_step(stacks):
+            summary = "its own srun cannot start a step, as other steps hold the job's resources"
+            details = ["The ranks are such a step. On Slurm, mpirun calls srun to reach other nodes."]
+            return Finding(rank.rank, "hang", summary, frames=list(filter(is_users, frames)), details=details)
         process = stacks.processes[0]
         if process.state == "stopped":
             finding.summary = f"stopped by a signal (SIGSTOP){where}"
@@ -237,6 +241,12 @@ class _Analysis:
             if any(map(is_users, own)):
                 lines.append(f"Its {who} is at {describe(own, 1, self._root)[0]}")
         return lines[:MOST_HELPERS]
+
+
+def _waits_for_a_step(stacks: StacksRecord) -> bool:
+    """Return whether one of a rank's processes is an srun that Slurm has yet to give a step."""
+    main_threads = [process.threads[0] for process in stacks.processes if process.threads]
+    return any(frame.function == "launch_common_create_job_step" for each in main_threads for frame in each.frames)
 
 
 def _has_finished(rank: RankEvidence) -> bool:

@@ -42,6 +42,45 @@ def test_the_summary_gives_the_reason(diagnose, name, words):
     assert words in diagnose(LOGS[name]).summary
 
 
+def test_a_sanitizers_error_has_its_own_stack_only(diagnose):
+    verdict = diagnose(
+        "==7==ERROR: AddressSanitizer: heap-use-after-free on address 0x6020 at pc 0x55bb bp 0x7ffe sp 0x7ffe\n"
+        "READ of size 4 at 0x6020 thread T0\n"
+        "    #0 0x7f26 in __interceptor_memcpy ../../src/libsanitizer/sanitizer_common/interceptors.inc:827\n"
+        "    #1 0x55bb in mesh::cell(int, int) /p/mesh.cpp:10:3\n"
+        "    #2 0x55bc in main /p/mesh.cpp:20\n"
+        "    #3 0x7f27 in __libc_start_main_impl ../csu/libc-start.c:360\n\n"
+        "0x6020 is located 0 bytes inside of 8-byte region [0x6020,0x6028)\n"
+        "freed by thread T0 here:\n"
+        "    #0 0x55bd in main /p/mesh.cpp:19\n"
+    )
+    assert [line for line in verdict.evidence if "mesh.cpp" in line] == [
+        "/p/mesh.cpp:10 in mesh::cell(int, int)",
+        "/p/mesh.cpp:20 in main",
+    ]
+
+
+@pytest.mark.parametrize("when", ["before MPI_INIT", "after MPI_FINALIZE"])
+def test_an_mpi_call_at_the_wrong_time_is_named(diagnose, when):
+    verdict = diagnose(
+        f"*** The MPI_Comm_rank() function was called {when} was invoked.\n"
+        "*** This is disallowed by the MPI standard.\n"
+        "*** Your MPI job will now abort.\n"
+        "srun: error: a2: task 0: Exited with exit code 1\n"
+    )
+    assert f"MPI_Comm_rank() function was called {when}" in verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("args", "style", "changes_style"), [({"lr": 1}, "space", True), ({"lr": 1}, "hydra", False), ({}, "space", False)]
+)
+def test_a_hydra_app_that_was_given_flags(args, style, changes_style):
+    summary = "sys.exit(2): app.py: error: unrecognized arguments: --lr"
+    verdict = Verdict(kind="exit_code", summary=summary, evidence=["hydra/main.py:86 in decorated_main"])
+    step = next_step(verdict, "r", {"config": {"args": args}, "run": {"arg_style": style}})
+    assert "KEY=VALUE" in step and ("rerun r run.arg_style=hydra" in step) == changes_style
+
+
 def test_an_exit_quotes_its_own_ranks_lines(diagnose):
     log = "2: cell 7 is inverted\n0: waiting for the halo\nsrun: error: a2: task 2: Exited with exit code 3\n"
     verdict = diagnose(log)

@@ -10,6 +10,7 @@ import types
 import pytest
 from harness import PROGRAMS
 
+from rankwise.diagnosis.advice import next_step
 from rankwise.diagnosis.judge import judge
 from rankwise.results.files import write_json
 from rankwise.results.frame import Frame
@@ -123,3 +124,15 @@ def test_the_look_before_an_abort_counts_while_the_rank_stands_still(attempt, ca
 def test_throttling_is_told_with_the_stall(attempt):
     write_look(attempt.rank(0).stacks, 1, memory_throttles=812)
     assert "812 times on a for exceeding memory.high" in " ".join(verdict_on(attempt, ranks=1).notes)
+
+
+def test_a_rank_whose_own_srun_gets_no_step(tmp_path):
+    attempt = RunDir(tmp_path).attempt(1)
+    mpirun, srun = (
+        ProcessStacks(pid, "sleeping", [ThreadStack([Frame(file, 0, function, native=True)], main=True)])
+        for pid, file, function in [(1, "orterun", "???"), (2, "srun", "launch_common_create_job_step")]
+    )
+    write_json(attempt.rank(0).stacks, StacksRecord(time=0, processes=[mpirun, srun]))
+    verdict = verdict_on(attempt, ranks=1)
+    assert (verdict.kind, verdict.ranks) == ("hang", [0]) and "its own srun cannot start a step" in verdict.summary
+    assert "leave out srun and mpirun" in next_step(verdict, "run", {})

@@ -36,6 +36,7 @@ _ERROR = [
     r"(?i)command not found|permission denied|no such file or directory|out of memory|cannot allocate memory",
     r"(?i)(?:^\W*|: )(?:failed to|cannot|can't|could not|couldn't|unable to) \w",
     r"syntax error|unbound variable|: not found\s*$",
+    r"function was called (?:before MPI_INIT|after MPI_FINALIZE)",
 ]
 # These take the alarm out of a line.
 _CALM = [

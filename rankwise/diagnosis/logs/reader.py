@@ -151,6 +151,8 @@ class Reader:
 
     def _read_ordinary(self, line: Line, hits: Hits) -> None:
         """Read a line that is neither a known failure nor a launcher's."""
+        if line.origin in self._aborted and fortran.ends_stack(line.text):
+            del self._aborted[line.origin]
         if line.origin in self._aborted and (frame := fortran.frame_in(line.text)):
             failure, backtrace = self._aborted[line.origin]
             if len(backtrace) < _MOST_FRAMES and frame not in backtrace:
