@@ -1,15 +1,18 @@
 """Translates the keys of `hydra.launcher`, which are submitit's, into rankwise's."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from rankwise.errors import Refused
+from hydra_plugins.rankwise_launcher._schemas import MpiConf, SlurmConf
+from rankwise.errors import Refused, nearest
 
 logger = logging.getLogger("rankwise.hydra")
 
-HOW_KEYS_ARE_NAMED = (
+_HOW_TO_ADD_A_KEY = re.compile(r" \(To add a key of your own, [^)]*\)")
+_HOW_KEYS_ARE_NAMED = (
     "In a Hydra app, cluster=NAME is hydra/launcher=rankwise_NAME. hydra.launcher.nodes, .tasks_per_node, .hosts and "
     "the like set the cluster.* keys, and any key can be given as +hydra.launcher.rankwise.KEY=VALUE."
 )
@@ -33,6 +36,8 @@ _ON_SLURM = {
     "warning_signal": "run.warning_signal",
 }
 _SBATCH_OPTIONS = ("qos", "comment", "constraint", "exclude", "gres", "cpus_per_gpu", "mem_per_gpu", "mem_per_cpu")
+_ADDED_OPTIONS = ("dependency", "exclusive", "mail_type", "mail_user", "nodelist", "wckey")
+"""The sbatch options that submitit takes as keys, though Hydra's schema lacks them, so that they need a +."""
 _OPTIONS_WITH_A_KEY = {
     "nodes": "nodes",
     "ntasks-per-node": "tasks_per_node",
@@ -54,17 +59,30 @@ def translate(keys: dict[str, Any], cluster: str) -> dict[str, Any]:
     Raises:
         Refused: A key cannot be translated.
     """
+    _refuse_unknown(keys)
     own = dict(_flattened(keys["rankwise"]))
     if "run.dir" in own:
         raise Refused("hydra.launcher.rankwise.run.dir cannot be set. Trials run under hydra.sweep.dir: set that.")
-    is_for_slurm = "additional_parameters" in keys
-    settings = _for_slurm(keys, own) if is_for_slurm else _renamed(keys, _ON_EVERY_CLUSTER)
+    settings = _for_slurm(keys, own) if cluster == "slurm" else _renamed(keys, _ON_EVERY_CLUSTER)
     return {"cluster.launcher": cluster, **settings, **own}
+
+
+def _refuse_unknown(keys: dict[str, Any]) -> None:
+    """Refuse a key that no launcher acts on. Hydra lets a + add any."""
+    known = {field.name for schema in (SlurmConf, MpiConf) for field in dataclasses.fields(schema)}
+    known = {name for name in known.union(_ADDED_OPTIONS) if not name.startswith("_")}
+    for name in keys:
+        if name not in known and not name.startswith("_"):
+            raise Refused(
+                f"There is no key hydra.launcher.{name}. {nearest(name, known)} "
+                "Other options of sbatch go under hydra.launcher.additional_parameters."
+            )
 
 
 def _for_slurm(keys: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     keys = dict(keys)
-    options = {name.replace("_", "-"): keys[name] for name in _SBATCH_OPTIONS if keys[name] is not None}
+    given = [name for name in (*_SBATCH_OPTIONS, *_ADDED_OPTIONS) if keys.get(name) is not None]
+    options = {name.replace("_", "-"): keys[name] for name in given}
     options |= _take_additional_parameters(keys)
     _count_gpus_by_node(keys)
     keys["signal_delay_s"] = max(1, keys["signal_delay_s"])
@@ -114,6 +132,11 @@ def _count_gpus_by_node(keys: dict[str, Any]) -> None:
         raise Refused(f"gpus_per_task cannot be {per_task!r}. Give a number, and any type of GPU in gres.")
     keys["tasks_per_node"] = int(keys["tasks_per_node"] or 1)
     keys["gpus_per_node"] = keys["gpus_per_node"] or int(per_task) * keys["tasks_per_node"]
+
+
+def explained(refusal: Refused) -> str:
+    """Return a refusal of rankwise's settings in the terms of a Hydra app, which can add no key of its own to them."""
+    return f"{_HOW_TO_ADD_A_KEY.sub('', str(refusal))}\n{_HOW_KEYS_ARE_NAMED}"
 
 
 def warn_of_unbound_gpus(keys: dict[str, Any]) -> None:

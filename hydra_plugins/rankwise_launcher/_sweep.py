@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -114,8 +115,8 @@ class HydraSweep(Callback):
                 if not job.run.dry:
                     launcher_of(job).check(job)
             except Refused as error:
-                which = f"Trial {number} ({' '.join(trial.overrides)})"
-                raise Refused(f"{which}: {error}\n{_keys.HOW_KEYS_ARE_NAMED}") from None
+                overrides = f" ({' '.join(trial.overrides)})" if trial.overrides else ""
+                raise Refused(f"Trial {number}{overrides}: {_keys.explained(error)}") from None
             planned.append((Trial(str(number), trial.overrides, output_dir=trial.output_dir), job))
         _note_settings([*earlier, *(entry for entry, _ in planned)])
         return planned
@@ -139,7 +140,8 @@ class HydraSweep(Callback):
                 self._hydra_dir.chmod(int(str(self._config.hydra.sweep.mode), 8))
             planned = PlannedSweep.of(path, planned_trials)
             planned.create(invocation, add_call)
-        logger.info("%s: a sweep; see how it goes: rankwise status %s", planned.record.name, shown(self._hydra_dir))
+        folder = shlex.quote(shown(self._hydra_dir))
+        logger.info("%s: a sweep; see how it goes: rankwise status %s", planned.record.name, folder)
         return planned
 
     def _conclude(self, planned: PlannedSweep) -> None:

@@ -5,8 +5,11 @@ import dataclasses
 import pytest
 from hydra_plugins.hydra_submitit_launcher.config import LocalQueueConf, SlurmQueueConf
 
-from hydra_plugins.rankwise_launcher._keys import translate
+from hydra_plugins.rankwise_launcher._keys import explained, translate
 from hydra_plugins.rankwise_launcher._schemas import LocalConf, SlurmConf
+from rankwise.config.arguments import search_path
+from rankwise.config.compose import Composer
+from rankwise.config.overrides import Override
 from rankwise.errors import Refused
 
 
@@ -60,3 +63,26 @@ def test_slurms_limits_are_not_passed_to_a_local_trial():
 def test_what_cannot_be_translated(keys, advice):
     with pytest.raises(Refused, match=advice):
         on_slurm(**keys)
+
+
+def test_options_that_submitit_takes_with_a_plus_reach_sbatch():
+    settings = translate(dataclasses.asdict(SlurmConf()) | {"exclusive": True, "mail_user": "me"}, "slurm")
+    assert (settings["cluster.sbatch.exclusive"], settings["cluster.sbatch.mail-user"]) == (True, "me")
+
+
+def test_slurms_keys_may_be_added_to_a_local_trial():
+    keys = dataclasses.asdict(LocalConf()) | {"partition": "gpu", "additional_parameters": {"qos": "high"}}
+    assert translate(keys, "local") == {"cluster.launcher": "local", "cluster.nodes": 1}
+
+
+@pytest.mark.parametrize("schema, cluster", [(SlurmConf, "slurm"), (LocalConf, "local")])
+def test_a_misspelt_key_is_refused_though_a_plus_has_added_it(schema, cluster):
+    with pytest.raises(Refused, match=r"no key hydra\.launcher\.timeout\. Did you mean timeout_min"):
+        translate(dataclasses.asdict(schema()) | {"timeout": 5}, cluster)
+
+
+def test_a_refusal_does_not_advise_a_key_of_ones_own():
+    with pytest.raises(Refused) as refusal:
+        Composer(search_path([]), "bare").compose([Override("", "run.max_restart", 1, "1")])
+    text = explained(refusal.value)
+    assert "Did you mean run.max_restarts" in text and "+run." not in text
