@@ -2,12 +2,12 @@
 
 import atexit
 import functools
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
 
 from rankwise import training
+from rankwise.integrations import settings
 from rankwise.integrations.divergence import Diverged
 from rankwise.supervisor.rank import link
 from rankwise.training import step_times
@@ -60,7 +60,7 @@ class _History:
 
     def __init__(self) -> None:
         self._last_step = 0
-        self._may_resume = os.environ.get("RANKWISE_ATTEMPT", "1") != "1"
+        self._may_resume = not settings.is_first_attempt()
         self._held_back: dict[str, Any] = {}
         atexit.register(self.begin_training, 0)
 

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from rankwise.integrations import settings, stopping
-from rankwise.integrations.callbacks import contained, history, note_progress, note_step
+from rankwise.integrations.callbacks import contained, history, note_progress, note_step, say
 from rankwise.integrations.divergence import DivergenceWatch
 from rankwise.supervisor.rank import link
 from rankwise.training import ranks
@@ -58,6 +58,8 @@ class RankwiseCallback(TrainerCallback):  # type: ignore[misc]  # transformers i
         self._stopper.listen(args.world_size)
         history.begin_training(state.global_step)
         self._watch_each_loss()
+        if state.global_step == 0 and args.process_index == 0:
+            _warn_if_not_resumed(Path(args.output_dir))
 
     @contained
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -127,6 +129,18 @@ class RankwiseCallback(TrainerCallback):  # type: ignore[misc]  # transformers i
     def add_loss(self, loss: Any) -> None:
         """Take the loss of one batch of the step that is under way."""
         self._watch.add_loss(self._trainer.state.global_step + 1, "loss", loss, scaled=self._is_scaled())
+
+
+def _warn_if_not_resumed(folder: Path) -> None:
+    """Say that training begins anew, if a later attempt of a resumable run has a checkpoint to go on from."""
+    if not settings.is_resumable() or settings.is_first_attempt():
+        return
+    numbers = [path.name.removeprefix("checkpoint-") for path in folder.glob("checkpoint-*")]
+    if steps := [int(number) for number in numbers if number.isdecimal()]:
+        say(
+            f"warning: training starts again at step 0, though {folder / f'checkpoint-{max(steps)}'} exists. "
+            "With run.resumable, the script must pass resume_from_checkpoint to Trainer.train()."
+        )
 
 
 def _stays_on_each_node(folder: Path, args: Any) -> bool:

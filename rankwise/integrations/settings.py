@@ -40,6 +40,11 @@ def run_id() -> str | None:
     return os.environ.get(_RUN_ID)
 
 
+def is_first_attempt() -> bool:
+    """Return whether no attempt of the run came before this one."""
+    return os.environ.get("RANKWISE_ATTEMPT", "1") == "1"
+
+
 def is_resumable() -> bool:
     """Return `run.resumable`."""
     return os.environ.get(_RESUMABLE) == "1"

@@ -68,6 +68,15 @@ def test_a_stop_at_any_step_trains_each_step_once(new_trainer, options):
         assert sorted(second.steps) == list(range(first.state.global_step + 1, last + 1))
 
 
+@pytest.mark.parametrize(("attempt", "resumes", "warns"), [("2", None, True), ("2", True, False), ("1", None, False)])
+def test_a_later_attempt_that_starts_anew_is_warned(new_trainer, monkeypatch, capsys, attempt, resumes, warns):
+    with pytest.raises(SystemExit):
+        new_trainer(stop_at=2).train()
+    monkeypatch.setenv("RANKWISE_ATTEMPT", attempt)
+    new_trainer().train(resume_from_checkpoint=resumes)
+    assert ("out/checkpoint-2 exists" in capsys.readouterr().err) == warns
+
+
 def test_a_stop_at_the_last_step_lets_the_script_finish(new_trainer):
     assert new_trainer(stop_at=12).train().global_step == 12
 
