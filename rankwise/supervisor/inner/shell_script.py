@@ -1,4 +1,4 @@
-"""Reads what a shell script does when one of its commands fails, where the command's own line says so."""
+"""Reads what a shell script does when one of its commands fails, where the text beside the command says so."""
 
 import os
 import re
@@ -13,10 +13,16 @@ _REACTIONS: dict[Reaction, re.Pattern[str]] = {
     "ignores": re.compile(r"[^;]*\|\|\s*(?:true|:|echo [^;&|]*)\s*(?:[;#)]|$)"),
     "exits": re.compile(r"[^;]*\|\|.*\b(?:exit|die)\b"),
 }
+_IF = re.compile(r"(?:^|;)\s*if +(?P<negated>! )?[^;&|]*$")
+_BRANCHES = re.compile(
+    r"(?:[^;&|\n]|>&|&>)*[;\n]\s*then\b(?P<then>.*?)(?:[;\n]\s*else\b(?P<else>.*?))?[;\n]\s*fi\b", re.S
+)
+_HARMLESS_STEP = re.compile(r"true|:|echo\b(?:[^&|]|>&)*|(?:export +)?\w+=(?![\"']?(?:[1-9$]|true|yes))\S*")
+"""An assignment such as `failed=1` or `status=$?` may be for a later exit."""
 
 
 def reaction_to_failure(shell: list[str], command: str, cwd: str) -> Reaction:
-    """Return what follows a failure of `python COMMAND`, as in `|| true` or `|| exit 2`.
+    """Return what follows a failure of `python COMMAND`, as in `|| true`, `|| exit 2` or a plain `if`.
 
     Exit statuses alone cannot tell a script that passes a failure on from one that fails later by itself.
 
@@ -31,11 +37,31 @@ def reaction_to_failure(shell: list[str], command: str, cwd: str) -> Reaction:
     lines = [
         line for line in _text_of(shell, cwd).replace("\\\n", " ").splitlines() if not line.lstrip().startswith("#")
     ]
-    endings = [line[found.end() :] for line in lines for found in re.finditer(rf"\b{re.escape(names[0])}\b", line)]
+    text = "\n".join(lines)
+    mentions = re.finditer(rf"\b{re.escape(names[0])}\b", text)
+    reactions = {_reaction_at(text[: found.start()].rpartition("\n")[2], text[found.end() :]) for found in mentions}
+    return reactions.pop() if len(reactions) == 1 else "unknown"
+
+
+def _reaction_at(before: str, after: str) -> Reaction:
+    """Return the reaction to one mention of a command, from its line up to there and the rest of the script."""
+    ending = after.partition("\n")[0]
     for reaction, pattern in _REACTIONS.items():
-        if endings and all(map(pattern.match, endings)):
+        if pattern.match(ending):
             return reaction
-    return "unknown"
+    test, branches = _IF.search(before), _BRANCHES.match(after)
+    if not (test and branches) or re.search(r"\b(?:el)?if\b", branches[0]):
+        return "unknown"
+    on_failure = _steps(branches["then" if test["negated"] else "else"])
+    if any(re.match(r"(?:exit|die)\b(?! 0)", step) for step in on_failure):
+        return "exits"
+    # Success counts too: a loop of retries leaves on success, and fails after the last.
+    steps = _steps(branches["then"]) + _steps(branches["else"])
+    return "ignores" if all(map(_HARMLESS_STEP.fullmatch, steps)) else "unknown"
+
+
+def _steps(branch: str | None) -> list[str]:
+    return [step.strip() for step in re.split(r"[;\n]", branch or "") if step.strip()]
 
 
 def _text_of(shell: list[str], cwd: str) -> str:
