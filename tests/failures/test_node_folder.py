@@ -25,7 +25,7 @@ def join(request, tmp_path, monkeypatch):
     run = RunDir(tmp_path / "run")
     if request.param:
         write_atomically(run.attempt(1).nonce, b"nonce")
-    details = AttemptDetails(SimpleNamespace(world_size=1), str(run.path), 1, "nonce", [], {})
+    details = AttemptDetails(SimpleNamespace(world_size=1, workflow={}), str(run.path), 1, "nonce", [], {})
     return lambda rank: folders.Folders(details, rank, "n1", None)
 
 
