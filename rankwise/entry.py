@@ -92,7 +92,8 @@ def _plan(workflow: Workflow, arguments: command_line.Arguments, task: AttachedT
 
     workflow = dataclasses.replace(workflow, config_name=arguments.config_name)
     if workflow.takes_command:
-        workflow = dataclasses.replace(workflow, command=program.python_command(arguments.command))
+        command = program.python_command(arguments.command)
+        workflow = dataclasses.replace(workflow, command=command, input_file=command_line.redirected_input())
     own_config_dirs = [str(path) for path in arguments.config_dirs[:-1]]
     invocation = planning.Invocation(workflow, own_config_dirs, os.getcwd())
     composer = _composer_class(workflow)(arguments.config_dirs, arguments.config_name, workflow.name)

@@ -73,6 +73,12 @@ def _warn_of_unread_args(arguments: Arguments) -> None:
         logger.warning('The shell script never reads its arguments, so args has no effect. Pass them on with "$@".')
 
 
+def redirected_input() -> str | None:
+    """Return the file that this process was started with as `< FILE`, unless some of it has been read already."""
+    path = os.path.realpath("/dev/stdin")
+    return path if os.path.isfile(path) and os.lseek(0, 0, os.SEEK_CUR) == 0 else None
+
+
 def search_path(own: list[Path]) -> list[Path]:
     """Return the config directories in the order they are searched: the user's `own`, the site's, and ours."""
     site = [Path(path) for path in os.environ.get("RANKWISE_CONFIG_DIR", "").split(os.pathsep) if path]

@@ -1,19 +1,15 @@
 """Works out what a command starts: a Python program that runs inside a rank, or an executable that a rank becomes."""
 
 import ast
-import logging
 import os
 import re
 import shutil
-import stat
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rankwise.config import executables, mpi_library, program
 from rankwise.errors import Refused, exists
 from rankwise.job import OUR_PYTHON
-
-logger = logging.getLogger(__name__)
 
 LARGEST_INPUT_BYTES = 1 << 20
 """A larger file among the arguments is data, which is staged and not copied with the code."""
@@ -47,25 +43,6 @@ def examine(command: list[str], cwd: Path, *, nodes_differ: bool) -> Program:
     Raises:
         Refused: The program is absent, or could not start.
     """
-    found = _examine(command, cwd, nodes_differ)
-    if found.uses_mpi and _input_is_a_file():
-        logger.warning(
-            "Standard input does not reach an MPI job. Name the file among the program's arguments, "
-            "or write cluster.mpi=true -- bash -c 'PROGRAM < FILE'."
-        )
-    return found
-
-
-def _input_is_a_file() -> bool:
-    """Return whether we were started with `< FILE`. The user's own mpirun or srun passes input on through a pipe."""
-    try:
-        status = os.fstat(0)
-    except OSError:
-        return False
-    return stat.S_ISREG(status.st_mode) and status.st_size > 0
-
-
-def _examine(command: list[str], cwd: Path, nodes_differ: bool) -> Program:
     if not command or not command[0]:
         raise Refused("There is nothing to run. End the line with -- PROGRAM, or with -- -m MODULE.")
     name = command[0]
@@ -177,15 +154,24 @@ def _after_options(arguments: list[str]) -> list[str]:
 
 def _other_program(executable: str, arguments: list[str], cwd: Path) -> Program:
     """Return a binary or a wrapper. Its arguments may name the real program, as in `numactl ./solver`."""
-    from rankwise.code import snapshot
-
     words = [word for argument in arguments for word in (argument, *argument.split())]
     named = [path for path in dict.fromkeys(cwd / word for word in (executable, *words)) if os.path.isfile(path)]
     programs = [path for path in named if os.access(path, os.X_OK)]
     starts_mpi_itself = any(Path(word).stem in _MPI_LAUNCHERS for word in (executable, *words))
     library = None if starts_mpi_itself else next(filter(None, map(mpi_library.linked_by, programs)), None)
+    files = _travelling(named, cwd)
+    return Program(executable, is_python=False, files=files, uses_mpi=library is not None, mpi_library=library)
+
+
+def with_input_file(found: Program, path: str, cwd: Path) -> Program:
+    """Return an executable's program, with the file that it reads as standard input among those that travel."""
+    return replace(found, files=[*found.files, *_travelling([cwd / path], cwd)])
+
+
+def _travelling(named: list[Path], cwd: Path) -> list[Path]:
+    """Return those of a command's files that are frozen with the project: its programs and its small inputs."""
+    from rankwise.code import snapshot
 
     project = snapshot.project_of(cwd)
     own = [path for path in named if path.resolve().is_relative_to(project) and not snapshot.is_installed(path)]
-    files = [path for path in own if path in programs or path.stat().st_size <= LARGEST_INPUT_BYTES]
-    return Program(executable, is_python=False, files=files, uses_mpi=library is not None, mpi_library=library)
+    return [path for path in own if os.access(path, os.X_OK) or path.stat().st_size <= LARGEST_INPUT_BYTES]

@@ -17,6 +17,8 @@ class Workflow:
     takes_command: bool = False
     command: list[str] = field(default_factory=list)
     """The program that each rank runs, if the workflow is that program or has been given it."""
+    input_file: str | None = None
+    """The file that the user gave the command as standard input. Rank 0 of an executable reads it."""
     executable: str | None = None
     """As `Job.executable`. It is set when the job is planned, since a rerun may not have the program at hand."""
     is_python: bool = True

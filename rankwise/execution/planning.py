@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from rankwise import schema, script_arguments
 from rankwise.config import hosts, program
 from rankwise.config.cluster import Cluster
-from rankwise.config.command import Program, examine
+from rankwise.config.command import Program, examine, with_input_file
 from rankwise.config.sweep import Sweep
 from rankwise.config.workflow import Workflow
 from rankwise.errors import Refused
@@ -64,6 +64,8 @@ class Invocation:
             if self.workflow.command:
                 nodes_differ = bool(cluster.setup or cluster.prefix)
                 self._program = examine(self.workflow.command, cwd, nodes_differ=nodes_differ)
+                if self._program.executable and self.workflow.input_file:
+                    self._program = with_input_file(self._program, self.workflow.input_file, cwd)
             else:
                 files = [self.source] if self.source else []
                 self._program = Program(files=files, uses_mpi=program.uses_mpi([], self.source, cwd))

@@ -27,6 +27,8 @@ class Program:
     """What goes at the front of sys.path."""
     is_executable: bool = False
     """The rank becomes the command, and does not run it as Python."""
+    input_file: str | None = None
+    """What rank 0 of an executable reads as standard input."""
 
 
 def provide_code(job: Job, folders: Folders, ticket: Ticket, earlier: list[list[float]]) -> dict[str, str]:
@@ -89,7 +91,10 @@ def locate(job: Job, code: str | None, fallback: Path) -> Program:
         cwd = str(fallback)
 
     if job.executable:
-        return Program(cwd, _executable_command(job, frozen), is_executable=True)
+        input_file = job.workflow.get("input_file")
+        if input_file and os.path.isfile(frozen(input_file)):
+            input_file = frozen(input_file)
+        return Program(cwd, _executable_command(job, frozen), is_executable=True, input_file=input_file)
     command = list(job.command)
     search_path = [frozen(job.cwd)]
     if command and command[0] != "-m":

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import MPI, SLURM, WAYS, start_way, wait_for
+from harness import MPI, SLURM, WAYS, Run, start_way, wait_for
 from native_programs import build, missing_tools
 
 pytestmark = pytest.mark.skipif(bool(missing_tools()), reason=f"needs {missing_tools()}")
@@ -125,3 +125,22 @@ def test_another_python_is_used_and_watched_though_it_lacks_rankwise(local):
     run = local.run("run", "--", "other/bin/python", script)
     assert run.blame[:2] == ("python_exception", [0, 1]) and "In process" in run.evidence
     assert run.verdict["summary"] == f"ValueError: {local.folder / 'other'}"
+
+
+def test_rank_0_reads_a_redirected_file_in_every_attempt(local):
+    line = 'cat; [ "$RANKWISE_ATTEMPT$RANK" != 10 ] || kill -9 $$'
+    words = ("run.dir=run", "cluster.ranks_per_node=2", "cluster.mpi=true", "run.max_restarts=1")
+    with local.script("deck", "in.dat").open() as file:
+        done = local.command("python", "-m", "workflows.run", *words, "--", "bash", "-c", line, stdin=file)
+    run = Run(local.folder / "run")
+    assert done.returncode == 0, done.stderr
+    assert [run.log(0, 1), run.log(0, 2), run.log(1, 2)] == ["deck", "deck", ""]
+
+
+@slow
+def test_a_redirected_file_travels(login, testbed):
+    (testbed.disk("login") / "project").mkdir()
+    (testbed.disk("login") / "project" / "in.dat").write_text("deck")
+    redirected = ("bash", "-c", f'cd {testbed.local}/project && "$@" < in.dat', "-")
+    run = login.run("run", "cluster=mpi", "cluster.hosts=[n1,n2]", "--", "cat", under=redirected)
+    assert [run.status, run.log(0), run.log(1)] == [0, "deck", ""]

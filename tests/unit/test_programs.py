@@ -1,6 +1,5 @@
 """What a command is taken to start, and what a wrapper's script is taken to do about a failure."""
 
-import os
 import shlex
 import subprocess
 import sys
@@ -131,21 +130,6 @@ def test_args_that_a_shell_drops_get_a_warning(folder, caplog, line, warns):
     assert not caplog.text
     arguments.parse(workflow, ["+args.lr=1", "--", *shlex.split(line)])
     assert ("args has no effect" in caplog.text) == warns
-
-
-@pytest.mark.parametrize(
-    ("line", "source", "warns"), [("x.py", "solver.c", True), ("x.py", os.devnull, False), ("bare", "solver.c", False)]
-)
-def test_input_that_an_mpi_job_will_not_get_has_a_warning(folder, caplog, line, source, warns):
-    before = os.dup(0)
-    try:
-        with open(source) as file:
-            os.dup2(file.fileno(), 0)
-        examined(line, folder)
-    finally:
-        os.dup2(before, 0)
-        os.close(before)
-    assert ("Standard input does not reach" in caplog.text) == warns
 
 
 def test_a_module_on_the_nodes_may_provide_the_program(folder):

@@ -88,8 +88,10 @@ def _run(order: dict[str, Any], channel: Channel) -> None:
         preload.set_torch_aside()
     command = order["command"]
     if order["is_executable"]:
-        from rankwise.supervisor.rank.executable import become
+        from rankwise.supervisor.rank.executable import become, read_input_from
 
+        if order["input_file"] and link.supervised_rank() == 0:
+            read_input_from(order["input_file"])
         become(command)
     elif order["function"]:
         _call(order["function"], order["path"])

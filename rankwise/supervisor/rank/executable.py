@@ -4,9 +4,19 @@ import errno
 import os
 import shutil
 import signal
+import sys
 from typing import NoReturn
 
 from rankwise.errors import Diagnosed
+
+
+def read_input_from(path: str) -> None:
+    """Make a file the standard input. If this node lacks it, only say so, since the program may never read it."""
+    try:
+        with open(path, "rb") as file:
+            os.dup2(file.fileno(), 0)
+    except OSError as error:
+        print(f"rankwise: {path} is not the standard input on this node: {error.strerror}", file=sys.stderr)
 
 
 def become(command: list[str]) -> NoReturn:
