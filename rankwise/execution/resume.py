@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import schema, script_arguments
-from rankwise.config import overrides, program
+from rankwise.config import executables, overrides, program
 from rankwise.config.arguments import search_path
 from rankwise.config.compose import Composer, base_config
 from rankwise.config.interpolation import resolve
@@ -147,6 +147,8 @@ def _program_words(command: list[str]) -> list[str]:
     """Return the start of a command that names its program: `train.py`, `-m train`, `bash run.sh` or `./solver`."""
     if command[0] == "-m":
         return command[:2]
+    if os.path.basename(command[0]) in executables.SHELLS and command[1:2] == ["-c"]:
+        return command[:4]  # The line, and its $0.
     scripts = [index for index, word in enumerate(command) if word.endswith((".py", ".sh"))]
     return command[: scripts[0] + 1] if scripts else command[:1]
 

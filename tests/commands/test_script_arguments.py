@@ -66,6 +66,13 @@ def test_resume_and_rerun_change_the_arguments(local):
     assert seen(again)["argv"] == ["--lr", "3", f"--out={again.dir}"]
 
 
+@pytest.mark.slow
+def test_rerun_changes_the_arguments_of_a_shells_line(local):
+    run = local.run("run", "--", "bash", "-c", 'echo "$@"', "-", "--lr", "1")
+    assert local.rankwise("rerun", run.dir, "run.dir=again", "--", "--lr", "5").returncode == 0
+    assert Run(local.folder / "again").log(0) == "--lr 5\n"
+
+
 def test_a_usage_error_reaches_the_verdict(local):
     local.script("import argparse; argparse.ArgumentParser().parse_args()")
     run = local.run("run", ONE, "args.optim.lr=1", "--", "script.py")
