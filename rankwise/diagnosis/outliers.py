@@ -30,7 +30,7 @@ def outliers(moment: Moment, stragglers: Set[int] = frozenset()) -> dict[int, st
         {rank.rank: "failed" for rank in ranks if rank.has_failed},
         _silent(ranks),
         {rank.rank: "stalled: paused by a signal" for rank in running if rank.use and rank.use.is_paused},
-        _stalled(running),
+        _stalled(running, _usual_step([rank for rank in ranks if not rank.has_failed])),
         dict.fromkeys(sorted(stragglers), "straggler: the others wait for it"),
         _behind(running, moment.steps_per_s) if moment.steps_per_s else {},
         _odd_cpu(running),
@@ -46,12 +46,11 @@ def _silent(ranks: list[RankState]) -> dict[int, str]:
     return {rank.rank: f"silent for {duration(rank.silent_s)}" for rank in silent}
 
 
-def _stalled(running: list[RankState]) -> dict[int, str]:
-    """Return the ranks that have stopped while others go on, or that stopped a step before all the others did."""
+def _stalled(running: list[RankState], usual_step: int) -> dict[int, str]:
+    """Return the ranks that have stopped while others go on, or that stopped before the others waited or finished."""
     if not running:
         return {}
     usual_s = statistics.median_low(rank.since_progress_s for rank in running)
-    usual_step = _usual_step(running)
     notes = {}
     for rank in running:
         lag = None if rank.step is None else usual_step - rank.step
@@ -71,8 +70,8 @@ def _behind(running: list[RankState], steps_per_s: float) -> dict[int, str]:
     return {number: f"straggler: {lag} steps behind" for number, lag in slow.items()}
 
 
-def _usual_step(running: list[RankState]) -> int:
-    steps = [rank.step for rank in running if rank.step is not None]
+def _usual_step(ranks: list[RankState]) -> int:
+    steps = [rank.step for rank in ranks if rank.step is not None]
     return statistics.median_high(steps) if steps else 0
 
 

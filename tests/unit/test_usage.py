@@ -65,6 +65,12 @@ def test_in_a_hang_the_rank_that_stopped_a_step_early_stands_out():
     assert outliers(Moment(0, 1000, 3, 0, states)) == {1: "stalled for 40 s"}
 
 
+def test_a_stalled_rank_still_stands_out_once_the_others_have_finished():
+    states = ranks(3, step=20, since_progress_s=15)
+    states[0].phase = states[2].phase = "done"
+    assert outliers(Moment(0, 1000, 3, 0, states)) == {1: "stalled for 15 s"}
+
+
 def test_a_thousand_ranks_fit_a_screen_of_80_columns_with_the_odd_one_first():
     states = ranks(1000)
     vars(states[777]).update(step=400, since_progress_s=90)

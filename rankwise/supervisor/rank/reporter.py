@@ -119,6 +119,9 @@ class Reporter:
             # The program has closed our descriptors, or the supervisor has hung up. No crash could be reported.
             if not (self._is_finishing and self._channel.is_ours()):
                 crash.disarm()
+            elif link.step != self._progress.step:
+                with contextlib.suppress(Exception):
+                    self._report_progress()
         finally:
             self._running.release()
 
