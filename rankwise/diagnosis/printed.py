@@ -72,9 +72,11 @@ def with_output(finding: Finding, rank: RankEvidence) -> Finding:
 
 
 def _explain_exit(finding: Finding, reading: _Reading, rank: RankEvidence) -> Finding:
+    lead = reading.explanation.event
+    is_explained = _explains_an_exit(lead) and not inner.was_survived(reading.verdict.summary, rank)
     if finding.aborted:
-        return _with_message_before_abort(finding, reading)
-    if not _explains_an_exit(reading.explanation.event) or inner.was_survived(reading.verdict.summary, rank):
+        return _with_message_before_abort(finding, reading, is_explained=is_explained)
+    if not is_explained:
         return _with_last_lines(finding, reading.last_lines) if finding.kind == "exit_code" else finding
     better = _from_reading(finding, reading, rank)
     better.gives_reason = True
@@ -83,10 +85,13 @@ def _explain_exit(finding: Finding, reading: _Reading, rank: RankEvidence) -> Fi
     return better
 
 
-def _with_message_before_abort(finding: Finding, reading: _Reading) -> Finding:
-    """Add to an MPI abort what the program itself had printed, and keep the call and its code."""
+def _with_message_before_abort(finding: Finding, reading: _Reading, *, is_explained: bool) -> Finding:
+    """Add to an MPI abort what the program itself had printed, and keep the call and its code.
+
+    `is_explained` says that the error which the reading leads with can be why the rank ended.
+    """
     lead = reading.explanation.event
-    if isinstance(lead, Failure) and lead.kind not in _VAGUE_KINDS and _explains_an_exit(lead):
+    if is_explained and isinstance(lead, Failure) and lead.kind not in ("native_crash", "exit_code", "unknown"):
         summary = trim(f"{finding.summary}: {reading.verdict.summary}")
         return replace(
             finding, kind=lead.kind, role=lead.role, summary=summary, frames=finding.frames or reading.frames

@@ -32,7 +32,8 @@ def judge_run(run: RunDir) -> Verdict:
     elif slow_ranks:
         verdict.notes.append(slow_ranks)
     if endings := _endings(earlier):
-        verdict.notes.append(f"This was attempt {last.number}, after: {', '.join(endings[-_MOST_EARLIER:])}.")
+        listed = ", ".join(endings[-_MOST_EARLIER:])
+        verdict.notes.append(f"This was attempt {last.number}. Those before it ended with: {listed}.")
     pipeline = index.pipeline_of(run.path)
     if verdict.kind == "cancelled" and pipeline:  # Alone, the step may lack what comes before it.
         verdict.next_step = f"rankwise resume {shlex.quote(shown(pipeline))}"

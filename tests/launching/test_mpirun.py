@@ -21,5 +21,5 @@ def test_ranks_are_expected_where_they_run_when_the_submitter_is_listed(login):
 
 @pytest.mark.parametrize(("own", "count"), [([], 1), (["-genvall"], 1), (["-genvlist", "A"], 0)])
 def test_hydra_is_told_once_what_to_pass_on(monkeypatch, own, count):
-    monkeypatch.setattr(mpirun, "_version", lambda _: "HYDRA build details:")
+    monkeypatch.setattr(mpirun.programs, "version", lambda _: "HYDRA build details:")
     assert mpirun.command(Cluster(mpirun=["mpiexec", *own]), {"n1": 1}).argv.count("-genvall") == count

@@ -24,7 +24,7 @@ def install(job_logging: DictConfig, scrub: Callable[[str], str]) -> None:
         return
     handler = _ConsoleAndFile(job_logging.handlers.file.filename, scrub)
     handler.setFormatter(logging.Formatter(job_logging.formatters.simple.format))
-    logging.lastResort = handler  # type: ignore[assignment]  # It may be any handler.
+    logging.lastResort = handler
     if logging.root.level == logging.WARNING:  # Any other level is the program's choice.
         logging.root.setLevel(job_logging.root.level)
     _ignore_implicit_basic_config()
