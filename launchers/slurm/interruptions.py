@@ -54,6 +54,9 @@ def explain(job_id: str, record: AttemptRecord, log: str, *, was_signalled: bool
     job = client.details(job_id)
     if job.get("PreemptTime", "None") != "None":
         return _PREEMPTED
+    # The grace time may have run out since the log was read. A requeue takes PreemptTime out of Slurm's record.
+    if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        return _REQUEUED
     if job.get("Reason") == "TimeLimit" or job.get("JobState") == "TIMEOUT":
         return _TIME_LIMIT
     if was_signalled or job.get("JobState", "RUNNING") != "RUNNING":

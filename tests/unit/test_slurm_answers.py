@@ -60,6 +60,13 @@ def test_why_a_job_was_signalled(slurm, details, kind):
     assert explain().kind == kind
 
 
+@pytest.mark.parametrize(("before", "now", "kind"), [(0, 1, "preempted"), (1, 2, "preempted"), (1, 1, "cancelled")])
+def test_a_requeue_since_the_log_was_read_is_not_a_cancellation(slurm, monkeypatch, before, now, kind):
+    monkeypatch.setenv("SLURM_RESTART_COUNT", str(before))
+    slurm["job"] = [f"JobId=7 JobState=COMPLETING Restarts={now}"]
+    assert explain().kind == kind
+
+
 def test_no_answer_is_not_a_cancellation(slurm, tmp_path):
     slurm["job"] = [DOWN]
     with pytest.raises(NoAnswer):
