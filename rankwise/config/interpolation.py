@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rankwise.errors import Refused
 from rankwise.schema import literal
@@ -45,6 +45,8 @@ def resolve_to_objects(config: dict[str, Any], hydra_settings: HydraSettings | N
                 config = _resolve_with_hydra(config, hydra_settings)
             else:
                 config = _resolve(OmegaConf.create(config))
+        except MissingMandatoryValue as error:
+            raise Refused(f"{error.full_key} has no value, and needs one. Add {error.full_key}=VALUE.") from None
         except OmegaConfBaseException as error:
             reason = str(error).splitlines()[0]
             raise Refused(f"{error.full_key} has no value: {reason}. Set it, or write \\${{ for a plain ${{.") from None
