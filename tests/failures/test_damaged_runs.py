@@ -44,7 +44,7 @@ def damaged(data):
                 yield from (json.dumps({**record, key: other}).encode() for other in ([], [99]))
 
 
-@pytest.mark.parametrize("name", ["raise", "hang", "sweep"])
+@pytest.mark.parametrize("name", ["raise", pytest.param("hang", marks=pytest.mark.slow), "sweep"])
 def test_one_damaged_file_brings_no_traceback(originals, tmp_path, name):
     run, broken = shutil.copytree(originals[name], tmp_path / "run", symlinks=True), {}
     commands = [["status"], ["diagnose"], ["logs", "--all"], ["logs"]]

@@ -87,6 +87,7 @@ def test_sruns_ticket_is_not_written_into_a_neighbours_file_nor_left_behind(logi
     assert Run(testbed.disk("n1") / "second").verdict["ranks"] == [2, 3]
 
 
+@pytest.mark.slow
 def test_torchruns_store_never_holds_the_key(local):
     from torch.distributed import TCPStore
 

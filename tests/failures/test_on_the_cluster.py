@@ -41,7 +41,7 @@ INVENTED = {
     "early:hang": ("hang", "wait_for_lock"),
     "early:early_exit": ("early_exit", "leave_early"),
 }
-ALWAYS_RUN = {"abort", "early_exit", "hang_gil", "extra_barrier", "worker_segfault", "early:hang"}
+ALWAYS_RUN = {"abort", "early_exit", "hang_gil", "extra_barrier"}
 
 
 def cases():

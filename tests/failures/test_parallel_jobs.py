@@ -50,7 +50,8 @@ def test_the_look_before_the_watchdog_is_kept(local):
     assert run.json("attempts/1/ranks/0/stacks.earlier.json")["collectives"]
 
 
-@pytest.mark.parametrize("handling", ["1", pytest.param(None, marks=slow)])
+@slow
+@pytest.mark.parametrize("handling", ["1", None])
 def test_waiters_that_run_on_with_garbage_are_not_blamed(local, handling):
     run = run_four(local, 60, STAND_IN, "garbage", 1, env=handling and {"TORCH_NCCL_ASYNC_ERROR_HANDLING": handling})
     assert run.blame[:2] == ("hang", [1]) and "in load_batch" in run.verdict["place"]

@@ -126,6 +126,7 @@ def test_a_preempted_trainer_saves_one_step_and_goes_on_from_it(login):
     assert run.status == 0 and [line["step"] for line in run.metrics] == list(range(1, 121))
 
 
+@pytest.mark.slow
 def test_the_warning_brings_a_bounded_number_of_requeues(login):
     script = login.script(SAVER.replace("if not os.path.exists(saved)", "if True"))
     started = login.start("run", *SLURM, "run.max_requeues=1", "--", script)
@@ -146,10 +147,9 @@ def test_the_real_time_limit(login, handles_warning):
     assert (run.status, run.record["attempts"]) == ((0, 2) if handles_warning else (1, 1))
 
 
-@pytest.mark.parametrize(
-    ("dead", "restarts"),
-    [("n2", 0), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("n1", 0), ("n1", 1), ("n2", 1)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("dead", ["n1", "n2"])
+@pytest.mark.parametrize("restarts", [0, 1])
 def test_a_node_is_powered_off(login, testbed, dead, restarts):
     started = login.start("run", *SLURM, f"run.max_restarts={restarts}", "--", TINY, "wait", "0", "1")
     wait_until_busy(started.run)
@@ -162,6 +162,7 @@ def test_a_node_is_powered_off(login, testbed, dead, restarts):
         assert dead not in {environment(run, rank, attempt=2)["host"] for rank in range(4)}
 
 
+@pytest.mark.slow
 def test_a_hardware_fault_is_retried_on_other_nodes(login):
     script = login.script("""
         import socket

@@ -95,6 +95,7 @@ def test_open_mpi_without_pmix_is_refused_with_a_way_out(monkeypatch):
     assert "--mpi=pmi2" in allocation.srun(Cluster(mpi=True, srun=["--mpi=pmi2"])).argv
 
 
+@pytest.mark.slow
 def test_a_requeued_job_that_attaches_gets_a_directory_for_each_start(login):
     again = '[ -n "$SLURM_RESTART_COUNT" ] || scontrol requeue $SLURM_JOB_ID'
     login.command("sbatch", "--nodes=2", "--requeue", "--wrap", f"srun python -m workflows.run -- {TINY}; {again}")

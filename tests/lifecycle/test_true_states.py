@@ -122,6 +122,7 @@ def test_a_restart_waits_for_slurms_controller(login, testbed):
     assert (run.status, run.record["attempts"]) == (0, 2)
 
 
+@pytest.mark.slow
 def test_a_preemption_that_slurm_does_not_explain_in_time_is_no_cancellation(login):
     """The signal comes with no banner, and scontrol fails on the nodes."""
     silent = with_programs(login, scontrol='[[ -z $SLURM_JOB_ID ]] && exec /usr/bin/scontrol "$@"; exit 1')

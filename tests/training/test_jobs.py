@@ -16,6 +16,7 @@ def in_the_users_folder(machine):
     return machine
 
 
+@pytest.mark.slow
 def test_fsdp_on_two_nodes_resumes_from_a_run_directory_that_neither_can_see(login, testbed):
     cluster = ("+cluster=mpi", "cluster.hosts=[n1,n2]", "cluster.ranks_per_node=1", "run.max_restarts=1")
     settings = ("strategy=fsdp", "train.steps=6", "train.checkpoint_every=2", "+model.fault=SIGKILL", "+model.call=5")
