@@ -84,10 +84,8 @@ class DivergenceWatch:
                 del self._streaks[name]
 
     def _report(self, streaks: dict[str, _Streak]) -> None:
-        found = None
-        if streaks:
-            name = min(streaks, key=lambda name: streaks[name].first)
-            found = Divergence(name, streaks[name].first)
+        divergences = [Divergence(name, streak.first) for name, streak in streaks.items()]
+        found = min(divergences, key=lambda divergence: divergence.onset, default=None)
         if found != self._reported:
             self._reported = found
             link.send("divergence", found=vars(found) if found else None)

@@ -93,6 +93,11 @@ class Divergence:
     """Behind a launcher such as torchrun, the one process that had it at that step."""
 
     @property
+    def onset(self) -> tuple[int, bool]:
+        """When it began. In a step, a rank's own loss comes before a gradient norm, which all ranks share."""
+        return self.step, self.name != "loss"
+
+    @property
     def text(self) -> str:
         return f"{self.name} has been NaN or Inf since step {self.step}"
 

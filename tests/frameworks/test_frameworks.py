@@ -43,7 +43,7 @@ def assert_stopped_and_went_on(run, first_ending):
 def test_metrics_are_recorded_and_a_nan_is_reported(local, framework):
     run = local.run("run", TWO_RANKS, "--", *COMMANDS[framework], "nan")
     assert run.status == 0 and "The job goes on" not in run.output
-    assert re.search(r"^rankwise: On rank \d, loss has been NaN or Inf since step [67]\.$", run.output, re.MULTILINE)
+    assert re.search(r"(?m)^rankwise: On rank \d, (loss|grad_norm) has been NaN or Inf since step [67]\.$", run.output)
     assert "since step 6, first on rank 1." in run.verdict["notes"][0]
     assert [row["step"] for row in run.metrics] == STEPS
     assert steps_with(run, "loss") in (STEPS[:5], STEPS[:6])

@@ -6,7 +6,7 @@ import types
 import pytest
 
 from rankwise.job import Run, Watch
-from rankwise.results.records import AttemptRecord, StagingFailure
+from rankwise.results.records import AttemptRecord, Divergence, StagingFailure
 from rankwise.supervisor.hub.monitor import Monitor
 from rankwise.supervisor.protocol import Status
 
@@ -177,3 +177,10 @@ def test_the_attempt_is_over_when_all_are_done_and_their_outputs_are_in(attempt)
     attempt.monitor.deliveries_ended = lambda: True
     attempt.run(1)
     assert attempt.monitor.over and attempt.record.succeeded
+
+
+def test_a_ranks_own_nan_comes_before_the_gradient_norm_that_all_share(attempt):
+    attempt.change(0, divergence=Divergence("grad_norm", 6))
+    attempt.change(1, divergence=Divergence("loss", 6))
+    attempt.run(1)
+    assert (attempt.record.divergence.name, attempt.record.diverged_first) == ("loss", [1])

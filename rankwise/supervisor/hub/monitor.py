@@ -117,12 +117,12 @@ class Monitor:
             self._divergences[status.rank] = status.divergence
         else:
             del self._divergences[status.rank]
-        first = record.divergence = min(self._divergences.values(), key=lambda found: found.step, default=None)
+        first = record.divergence = min(self._divergences.values(), key=lambda found: found.onset, default=None)
         if first is None:
             record.diverged_first = []
             self._say("warning", "The values that were NaN or Inf are finite again.")
             return
-        record.diverged_first = sorted(rank for rank, found in self._divergences.items() if found.step == first.step)
+        record.diverged_first = sorted(rank for rank, found in self._divergences.items() if found.onset == first.onset)
         if not had_diverged:
             self._say("warning", f"On rank {status.rank}, {first.text}.")
 

@@ -121,8 +121,8 @@ class WrapperObserver(RankObserver):
         found = [(member.divergence, member.process.rank) for member in self._members if member.divergence]
         if not found:
             return None
-        first, inner_rank = min(found, key=lambda pair: pair[0].step)
-        is_alone = sum(divergence.step == first.step for divergence, _ in found) == 1
+        first, inner_rank = min(found, key=lambda pair: pair[0].onset)
+        is_alone = sum(divergence.onset == first.onset for divergence, _ in found) == 1
         return dataclasses.replace(first, inner_rank=inner_rank if is_alone else None)
 
     def _look_if_one_timed_out(self) -> None:
