@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from datetime import timedelta
 
+from rankwise.config.hosts import expand
 from rankwise.execution.interfaces import JobRef, JobStatus, NoAnswer, Phase
 
 logger = logging.getLogger("rankwise.launchers")
@@ -142,15 +143,28 @@ def details(job_id: str, timeout_s: float = 20) -> dict[str, str]:
 
 
 def exclude(job_id: str, hosts: Sequence[str]) -> None:
-    """Keep a queued job away from `hosts`. Slurm declines if the job could then never start, which is as well."""
+    """Keep a queued job away from `hosts`, unless its partition would then have too few nodes for it ever to start."""
     if not hosts:
         return
     try:
-        before = details(job_id).get("ExcNodeList", "(null)")
-        excluded = list(hosts) if before == "(null)" else [*hosts, before]
-        ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}")
+        job = details(job_id)
+        before = job.get("ExcNodeList", "(null)")
+        excluded = {*hosts, *([] if before == "(null)" else expand(before))}
+        if not _fits_without(job, excluded):
+            logger.warning("Job %s may get %s again, as its partition has no others.", job_id, ", ".join(hosts))
+            return
+        ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(sorted(excluded))}")
     except NoAnswer as error:
         logger.warning("Job %s may run on %s again: %s", job_id, ", ".join(hosts), error)
+
+
+def _fits_without(job: dict[str, str], hosts: set[str]) -> bool:
+    """Return whether a job's partition has enough other nodes. Slurm may accept an exclusion that leaves too few."""
+    least_nodes = job.get("NumNodes", "").partition("-")[0]
+    if not (least_nodes.isdecimal() and "Partition" in job):  # A thousand or more may be written as "1K".
+        return True
+    nodes = ask("sinfo", "--noheader", "--all", "--Node", "--format=%N", f"--partition={job['Partition']}").split()
+    return len(set(nodes) - hosts) >= int(least_nodes)
 
 
 def unresponsive(hosts: Sequence[str]) -> list[str]:

@@ -67,6 +67,15 @@ def test_a_requeue_since_the_log_was_read_is_not_a_cancellation(slurm, monkeypat
     assert explain().kind == kind
 
 
+@pytest.mark.parametrize(
+    ("details", "updates"), [("NumNodes=2-2", 1), ("NumNodes=3", 0), ("NumNodes=2 ExcNodeList=n[3-4]", 0)]
+)
+def test_a_host_is_excluded_only_if_the_job_can_start_without_it(slurm, details, updates):
+    slurm.update(update=[""], sinfo=["n1\nn2\nn3\n"], job=[f"JobId=7 Partition=main {details}"])
+    client.exclude("7", ["n2"])
+    assert slurm.asked["update"] == updates
+
+
 def test_no_answer_is_not_a_cancellation(slurm, tmp_path):
     slurm["job"] = [DOWN]
     with pytest.raises(NoAnswer):
