@@ -29,7 +29,7 @@ RECOVERY = (
     *("cluster=slurm", f"cluster.nodes={RANKS}", "cluster.spare_nodes=1", "cluster.time_min=600"),
     *("run.preload=[torch,torch._dynamo,workflows.train.trainer]", "watch.node_timeout_s=5", "watch.hang_timeout_s=8"),
 )
-PATIENCE_S = 300
+PATIENCE_S = 120
 
 
 class Chaos:

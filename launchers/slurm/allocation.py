@@ -30,6 +30,8 @@ from . import client, interruptions
 logger = logging.getLogger("rankwise.launchers")
 
 RETRY_S = 3.0
+STEPS_REFUSED_S = 15.0
+"""For some seconds after Slurm's controller has restarted, it refuses a step on given nodes."""
 REQUEUE_TRIES = 3
 """How often a controller that answers other questions must fail to requeue, before that is taken as its refusal."""
 _STEP_OPTIONS = ("--export=ALL", "--input=none", "--kill-on-bad-exit=0", "--wait=0")
@@ -73,7 +75,7 @@ class SlurmAllocation(Allocation):
         command = srun(cluster, nodes if cluster.spare_nodes else None, overlap=may_restart)
         by_rank = [node for node in nodes for _ in range(cluster.ranks_per_node or 1)]
         # Even on one node the hub listens on the network, as `rankwise stacks` calls it from the login node.
-        spec = LaunchSpec([command], one_host=False, expected_hosts=by_rank)
+        spec = LaunchSpec([command], one_host=False, expected_hosts=by_rank, retry_for_s=STEPS_REFUSED_S)
         if spares and cluster.spare_nodes:
             one_each = dataclasses.replace(cluster, ranks_per_node=1, mpi=False)
             spec.spares, spec.spare_command = spares, srun(one_each, spares, overlap=True)
@@ -90,10 +92,16 @@ class SlurmAllocation(Allocation):
             self._start_sentinels(cluster.spare_nodes + 1)
 
     def _start_sentinels(self, count: int) -> None:
-        """Start sentinel.py on more nodes than the job can lose. They end with the job."""
+        """Start sentinel.py on more nodes than the job can lose. They end with the job.
+
+        Each is a step of its own, since srun ends a whole step when one of its nodes has rebooted.
+        """
         batch_host = os.environ["SLURMD_NODENAME"]
-        others = [node for node in _allocated() if node != batch_host][-count:]
-        options = [*_step_on(others, 1), "--overlap", "--no-kill", "--mpi=none", "--job-name=rankwise-sentinel"]
+        for node in [node for node in _allocated() if node != batch_host][-count:]:
+            self._start_sentinel(node, batch_host)
+
+    def _start_sentinel(self, node: str, batch_host: str) -> None:
+        options = [*_step_on([node], 1), "--overlap", "--no-kill", "--mpi=none", "--job-name=rankwise-sentinel"]
         try:
             subprocess.Popen(
                 ["srun", *options, *_STEP_OPTIONS, *python("launchers.slurm.sentinel", self._run.path, batch_host)],

@@ -163,7 +163,7 @@ def _fits_without(job: dict[str, str], hosts: set[str]) -> bool:
     least_nodes = job.get("NumNodes", "").partition("-")[0]
     if not (least_nodes.isdecimal() and "Partition" in job):  # A thousand or more may be written as "1K".
         return True
-    nodes = ask("sinfo", "--noheader", "--all", "--Node", "--format=%N", f"--partition={job['Partition']}").split()
+    nodes = ask("sinfo", "--noheader", "--Node", "--format=%N", f"--partition={job['Partition']}").split()
     return len(set(nodes) - hosts) >= int(least_nodes)
 
 

@@ -1,5 +1,6 @@
 """Runs one attempt: hosts the hub, starts the supervisors, and waits until they are done."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -27,6 +28,7 @@ EXIT_PATIENCE_AFTER_SUCCESS_S = 30.0
 EXIT_PATIENCE_AFTER_LOSS_S = 0.3
 EXIT_PATIENCE_WITHOUT_A_HOST_S = 0.04
 CANCEL_CHECK_S = 1.0
+RETRY_PAUSE_S = 1.0
 
 
 class AttemptRunner:
@@ -57,6 +59,7 @@ class AttemptRunner:
             self._not_ours -= standby.launch.pids
         self._exits_seen = 0
         self._next_cancel_check = 0.0
+        self._next_retry = 0.0
 
     def __enter__(self) -> "AttemptRunner":
         return self
@@ -66,7 +69,11 @@ class AttemptRunner:
         reserve.set_aside(self._run, self._job.world_size)
         if self._standby:
             self._standby.join(self.attempt)
-            return
+        else:
+            self._start_launch()
+
+    def _start_launch(self) -> None:
+        self._next_retry = self.hub.monitor.now + RETRY_PAUSE_S
         try:
             self._launch.start(self.hub.ticket, self.attempt.launcher_log)
         except OSError as error:
@@ -162,6 +169,9 @@ class AttemptRunner:
         """Stop the job if a command has exited too early, or if all have."""
         monitor = self.hub.monitor
         all_have_exited = not self._launch.is_running()
+        if all_have_exited and self._may_retry():
+            self._retry_if_due()
+            return
         statuses = self._launch.exit_statuses()
         if len(statuses) > self._exits_seen:  # Waiting for a missed heartbeat would show the same a second later.
             self._exits_seen = len(statuses)
@@ -173,6 +183,20 @@ class AttemptRunner:
             self.record.launcher_exit = max(statuses, key=abs)
             self.record.launcher_program = self._spec.commands[0].launcher
             monitor.stop("launcher", f"the launcher exited with status {self.record.launcher_exit}")
+
+    def _may_retry(self) -> bool:
+        """Return whether the launcher's refusal to start any supervisor may yet pass."""
+        monitor = self.hub.monitor
+        is_waiting = not monitor.members and monitor.stop_grace_s is None
+        return is_waiting and self.attempt.number > 1 and monitor.now < self._spec.retry_for_s
+
+    def _retry_if_due(self) -> None:
+        if self.hub.monitor.now < self._next_retry:
+            return
+        with contextlib.suppress(OSError):  # A refusal that has passed must not be taken for a later failure's cause.
+            os.truncate(self.attempt.launcher_log, 0)
+        self._launch = Launch(self._spec.commands)
+        self._start_launch()
 
     def _exit_patience_s(self) -> float:
         if self.record.silent or None in self.record.hosts:

@@ -146,6 +146,8 @@ class LaunchSpec:
     """The controller's host serves data to the nodes, even if it runs no rank."""
     attached: bool = False
     """The one command is rank 0's supervisor. The user's own launcher has started the others."""
+    retry_for_s: float = 0
+    """In any attempt but the first, commands that exit before a supervisor joins are started again for so long."""
     spares: list[str] = field(default_factory=list)
     """The hosts that run no rank, and are staged in case they have to."""
     spare_command: Command | None = None

@@ -165,6 +165,19 @@ def test_a_job_with_spares_is_requeued_when_it_loses_its_batch_host(new_testbed,
 
 
 @slow
+def test_a_job_is_requeued_when_it_loses_its_batch_host_after_another_has_rebooted(login, testbed):
+    waits = (TINY, "wait", "0", "2")
+    run = login.run("run", *WITH_A_SPARE["slurm"], "run.max_restarts=2", "run.wait=false", "--", *waits)
+    wait_until_busy(run, 2)
+    testbed("kill", "n2")
+    wait_until_busy(run, 2, attempt=2)
+    testbed("start", "n2")
+    wait_for(lambda: "*" not in login.command("sinfo", "--noheader", "--format=%t").stdout)
+    testbed("kill", "n1")
+    wait_for(lambda: job_restarts(login) == 1)
+
+
+@slow
 def test_a_lost_spare_harms_nothing(login, testbed):
     started = login.start("run", *WITH_A_SPARE["slurm"], "run.max_restarts=1", "--", *FIRST_ATTEMPT_WAITS)
     wait_until_busy(started.run, 2)

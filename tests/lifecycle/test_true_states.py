@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from harness import SLURM, TINY, Run, text_of, wait_for, wait_until_busy
+from harness import SLURM, TINY, Run, environment, text_of, wait_for, wait_until_busy
 
 ONE = "cluster.ranks_per_node=1"
 
@@ -98,6 +98,19 @@ def test_a_refused_launch_keeps_what_others_wrote_meanwhile(login):
     run = login.run("run", *SLURM, "--", TINY, env=refusing, run_dir=login.folder / "exp")
     assert run.status == 2
     assert sorted(path.name for path in run.dir.rglob("*")) == ["model.pt", "notes.txt", "other"]
+
+
+@pytest.mark.slow
+def test_a_restart_of_slurms_controller_costs_no_attempt(login, testbed):
+    words = ("cluster=slurm", "cluster.nodes=2", "cluster.spare_nodes=1", "run.max_restarts=1")
+    started = login.start("run", *words, "--", TINY, "wait", "0", "1")
+    wait_until_busy(started.run, 2)
+    login.command("scontrol", "shutdown", "slurmctld")
+    wait_for(lambda: not (testbed.dir / "run/slurmctld.pid").exists())
+    login.command("slurmctld")
+    os.kill(environment(started.run, 0)["pid"], signal.SIGKILL)
+    run = started.finish()
+    assert (run.status, run.record["attempts"]) == (0, 2)
 
 
 @pytest.mark.slow
