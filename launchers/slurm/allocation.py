@@ -153,7 +153,7 @@ class SlurmAllocation(Allocation):
                 with _ignoring_sigterm():
                     if not is_requeued:
                         client.ask("scontrol", "requeue", self.job_id)
-                    client.exclude(self.job_id, sorted(avoid))
+                    client.exclude(self.job_id, sorted(avoid), len(_allocated()))
                 return
             except NoAnswer as error:
                 refusals += answered

@@ -142,15 +142,18 @@ def details(job_id: str, timeout_s: float = 20) -> dict[str, str]:
     return fields
 
 
-def exclude(job_id: str, hosts: Sequence[str]) -> None:
-    """Keep a queued job away from `hosts`, unless its partition would then have too few nodes for it ever to start."""
+def exclude(job_id: str, hosts: Sequence[str], nodes: int | None = None) -> None:
+    """Keep a queued job away from `hosts`, unless its partition would then have too few nodes for it ever to start.
+
+    `nodes` is how many the job asked for. Until it is queued, Slurm's own count leaves out those that it has lost.
+    """
     if not hosts:
         return
     try:
         job = details(job_id)
         before = job.get("ExcNodeList", "(null)")
         excluded = {*hosts, *([] if before == "(null)" else expand(before))}
-        if not _fits_without(job, excluded):
+        if not _fits_without(job, excluded, nodes):
             logger.warning("Job %s may get %s again, as its partition has no others.", job_id, ", ".join(hosts))
             return
         ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(sorted(excluded))}")
@@ -158,9 +161,9 @@ def exclude(job_id: str, hosts: Sequence[str]) -> None:
         logger.warning("Job %s may run on %s again: %s", job_id, ", ".join(hosts), error)
 
 
-def _fits_without(job: dict[str, str], hosts: set[str]) -> bool:
+def _fits_without(job: dict[str, str], hosts: set[str], count: int | None) -> bool:
     """Return whether a job's partition has enough other nodes. Slurm may accept an exclusion that leaves too few."""
-    least_nodes = job.get("NumNodes", "").partition("-")[0]
+    least_nodes = str(count or job.get("NumNodes", "")).partition("-")[0]
     if not (least_nodes.isdecimal() and "Partition" in job):  # A thousand or more may be written as "1K".
         return True
     nodes = ask("sinfo", "--noheader", "--Node", "--format=%N", f"--partition={job['Partition']}").split()

@@ -38,6 +38,7 @@ def slurm(monkeypatch):
     monkeypatch.setattr(client, "ask", ask)
     monkeypatch.setattr(allocation, "RETRY_S", 0)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-2]")
     client.configuration.cache_clear()
     yield answers
     client.configuration.cache_clear()
@@ -68,11 +69,12 @@ def test_a_requeue_since_the_log_was_read_is_not_a_cancellation(slurm, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("details", "updates"), [("NumNodes=2-2", 1), ("NumNodes=3", 0), ("NumNodes=2 ExcNodeList=n[3-4]", 0)]
+    ("details", "asked_for", "updates"),
+    [("NumNodes=2-2", None, 1), ("NumNodes=3", None, 0), ("NumNodes=2", 3, 0), ("ExcNodeList=n[3-4]", 2, 0)],
 )
-def test_a_host_is_excluded_only_if_the_job_can_start_without_it(slurm, details, updates):
+def test_a_host_is_excluded_only_if_the_job_can_start_without_it(slurm, details, asked_for, updates):
     slurm.update(update=[""], sinfo=["n1\nn2\nn3\n"], job=[f"JobId=7 Partition=main {details}"])
-    client.exclude("7", ["n2"])
+    client.exclude("7", ["n2"], asked_for)
     assert slurm.asked["update"] == updates
 
 
