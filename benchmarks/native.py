@@ -12,6 +12,7 @@ from harness import Machine, wait_for
 from native_programs import MELT, build
 
 from benchmarks.launch import seconds
+from rankwise.execution.live_report import UPDATE_EVERY_S
 
 ROUNDS = int(os.environ.get("NATIVE_ROUNDS", 7))
 STEPS = int(os.environ.get("LAMMPS_STEPS", 600))
@@ -53,7 +54,7 @@ def measure() -> list[tuple[str, str, str]]:
         solver = build(machine.folder, "solver")
         launches = [(seconds(machine, *RANKWISE, solver), seconds(machine, *MPIRUN, solver)) for _ in range(ROUNDS)]
         loops = [(loop_s(machine, RANKWISE), loop_s(machine, MPIRUN)) for _ in range(ROUNDS)]
-        share = watchers_share(machine, ROUNDS)
+        share = watchers_share(machine, UPDATE_EVERY_S)  # So that it includes one drawing of the live report.
     ours, bare = map(statistics.median, zip(*launches, strict=True))
     ratios = sorted(watched / alone for watched, alone in loops)
     spread = f"{ratios[0]:.3f} to {ratios[-1]:.3f}"
