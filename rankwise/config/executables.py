@@ -99,7 +99,7 @@ def check_shell_script(name: str, cwd: Path) -> None:
 
 def with_shell_name(command: list[str]) -> list[str]:
     """Return a command to which arguments can be appended. After `bash -c LINE`, the first would be lost as `$0`."""
-    index, is_line = _shell_operand(command)
+    index, is_line = shell_operand(command)
     if not is_line or index != len(command) - 1 or command[0].endswith("csh"):
         return command
     wants_all = _READS_ARGUMENTS.search(command[index]) and not _READS_OWN_NAME.search(command[index])
@@ -108,7 +108,7 @@ def with_shell_name(command: list[str]) -> list[str]:
 
 def ignores_arguments(command: list[str]) -> bool:
     """Return whether a command is a shell's line or script that surely reads no words that are appended to it."""
-    index, is_line = _shell_operand(command)
+    index, is_line = shell_operand(command)
     if is_line:
         text = command[index]
         if index == len(command) - 1 and _READS_OWN_NAME.search(text):
@@ -118,7 +118,7 @@ def ignores_arguments(command: list[str]) -> bool:
     return bool(text) and not (_READS_ARGUMENTS.search(text) or _SOURCES_A_FILE.search(text))
 
 
-def _shell_operand(command: list[str]) -> tuple[int, bool]:
+def shell_operand(command: list[str]) -> tuple[int, bool]:
     """Return the index of what a shell is to run, or 0 in any other command, and whether that is a line after -c."""
     if os.path.basename(command[0]) not in SHELLS:
         return 0, False

@@ -147,8 +147,9 @@ def _program_words(command: list[str]) -> list[str]:
     """Return the start of a command that names its program: `train.py`, `-m train`, `bash run.sh` or `./solver`."""
     if command[0] == "-m":
         return command[:2]
-    if os.path.basename(command[0]) in executables.SHELLS and command[1:2] == ["-c"]:
-        return command[:4]  # The line, and its $0.
+    operand, is_line = executables.shell_operand(command)
+    if is_line:
+        return command[: operand + 2]  # The line, and its $0.
     scripts = [index for index, word in enumerate(command) if word.endswith((".py", ".sh"))]
     return command[: scripts[0] + 1] if scripts else command[:1]
 
