@@ -15,6 +15,8 @@ from pathlib import Path
 from harness import PROGRAMS, ROOT, TINY, Machine, Run, wait_for
 
 RELEASE = "9cc5931"
+ONLY_IT_NEEDS = ("zstandard",)
+"""The dependencies of the release that this environment may lack."""
 TRIALS = 500
 
 
@@ -24,6 +26,7 @@ def install(source: Path, folder: Path) -> Path:
     packages = next(folder.glob("lib/*/site-packages"))
     dependencies = [entry for entry in sys.path if entry.endswith("site-packages")] or site.getsitepackages()
     (packages / "rankwise.pth").write_text("\n".join([str(source), *dependencies]))
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", packages, *ONLY_IT_NEEDS], check=True)
     for package in ("rankwise", "launchers", "workflows"):
         subprocess.run([sys.executable, "-m", "compileall", "-q", source / package], check=True)
     return folder / "bin/python"
