@@ -72,6 +72,7 @@ def test_another_user_can_neither_read_the_key_nor_stop_the_job(login, testbed):
         assert refused.returncode == 2 and "Permission denied" in refused.stderr, refused.stderr
 
 
+@pytest.mark.slow
 def test_sruns_ticket_is_not_written_into_a_neighbours_file_nor_left_behind(login, testbed):
     def copies(host):
         return testbed.host(host, login.folder).command("bash", "-c", "cat /dev/shm/rankwise-*").stdout

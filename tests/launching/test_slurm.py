@@ -27,6 +27,7 @@ def slurm_state(login, run):
     return login.command("squeue", "-h", "-t", "all", "-j", run.record["job_id"], "-o", "%T").stdout.strip()
 
 
+@pytest.mark.slow
 def test_slurms_own_state_follows_the_ranks(login):
     assert slurm_state(login, login.run("run", *SLURM, "--", TINY, "exit_3", "2")) == "FAILED"
     assert slurm_state(login, login.run("run", *SLURM, "--", TINY)) == "COMPLETED"

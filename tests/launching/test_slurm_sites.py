@@ -28,6 +28,7 @@ def restart_with(login, testbed, *lines):
     wait_for(lambda: login.command("sinfo").returncode == 0)
 
 
+@pytest.mark.slow
 def test_a_profile_does_not_reshape_the_job(login):
     profile = {
         "SBATCH_EXPORT": "NONE",

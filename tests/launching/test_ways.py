@@ -49,6 +49,7 @@ def test_an_mpi4py_script_gets_one_world(login, way):
     assert all("sum of ranks 6 of 4" in run.log(rank) for rank in range(4))
 
 
+@pytest.mark.slow
 def test_attached_to_torchrun_on_two_nodes(login, testbed, shared_folder):
     rendezvous = ("--nnodes=2", "--nproc-per-node=1", "--master-addr=n1", "--master-port=29511")
     nodes = [testbed.host(f"n{index + 1}", shared_folder) for index in range(2)]
@@ -96,6 +97,7 @@ def test_a_hostfile_gives_the_slots(login):
     assert environment(run, 2)["ONLY_HERE"] == "yes"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shell", [("salloc", "-N2", "-n4"), ("sbatch", "--wait", "-N2", "-n4", "--wrap")])
 def test_a_shell_in_an_allocation_is_not_a_task(login, shell):
     line = f"python -m workflows.run run.dir=run -- {TINY}"

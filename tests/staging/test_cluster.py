@@ -168,6 +168,7 @@ def visible(testbed):
     return list(testbed.disk("n1").parent.glob("*/rankwise-*/entries/*"))
 
 
+@pytest.mark.slow
 def test_a_killed_stager_is_named_and_the_next_run_recovers(testbed, login, mid_broadcast):
     job, arguments, source = mid_broadcast
     n2 = os.readlink(f"/proc/{(testbed.dir / 'run/n2.pid').read_text().strip()}/ns/uts")
