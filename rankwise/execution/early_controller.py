@@ -11,9 +11,10 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from rankwise.results.layout import RunDir
+from rankwise.supervisor import signals
 
 _waiting: list["EarlyController"] = []
 
@@ -44,15 +45,9 @@ class EarlyController:
         self.process.wait()
 
 
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
+def signals_held() -> contextlib.AbstractContextManager[None]:
     """Block signals in this thread. A controller that is started meanwhile gets none until it has its handlers."""
-    held = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2]
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    return signals.blocked([signal.SIGTERM, signal.SIGINT, signal.SIGHUP, *signals.WARNINGS])
 
 
 def start() -> None:
