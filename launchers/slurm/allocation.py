@@ -94,7 +94,7 @@ class SlurmAllocation(Allocation):
     def _start_sentinels(self, count: int) -> None:
         """Start sentinel.py on more nodes than the job can lose. They end with the job.
 
-        Each is a step of its own, since srun ends a whole step when one of its nodes has rebooted.
+        Each is a step of its own, so that what happens to one node cannot end them all.
         """
         batch_host = os.environ["SLURMD_NODENAME"]
         for node in [node for node in _allocated() if node != batch_host][-count:]:
