@@ -6,7 +6,6 @@ Each supervisor forks its rank before it has a thread or a socket. So the rank s
 `run.preload` imported, and with nothing else of the supervisor's but its modules.
 """
 
-import atexit
 import gc
 import importlib
 import json
@@ -23,7 +22,7 @@ from rankwise.secrets import PREFIX
 from rankwise.supervisor import __main__ as supervisor
 from rankwise.supervisor import signals
 from rankwise.supervisor.child import RankProcess
-from rankwise.supervisor.forking import fork_server, forked_helpers, shared_preload
+from rankwise.supervisor.forking import fork_server, forked_helpers, quick_exit, shared_preload
 from rankwise.supervisor.forking.forked_rank import ForkedRank
 from rankwise.supervisor.forking.node_messages import FACTS_VARIABLE, PRELOAD_PROBLEM_VARIABLE, Imports
 from rankwise.supervisor.protocol import ENDING, TICKET_VARIABLE, AttemptDetails, Orders
@@ -66,17 +65,6 @@ def _reseed() -> None:
         sys.modules["torch"].default_generator.seed()
 
 
-def _unfreeze_if_needed() -> None:
-    """Let the last collection free the server's objects too, if the program has left one that needs finalizing.
-
-    A frozen object may hold one of the program's functions, and so its globals, and so a file that was never flushed.
-    Walking all that is frozen copies its pages, so that is not done otherwise.
-    """
-    kinds = set(map(type, gc.get_objects()))
-    if any("__del__" in vars(base) for kind in kinds for base in kind.__mro__):
-        gc.unfreeze()
-
-
 def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]) -> None:
     """Run the bootstrap as a new Python would. The interpreter then exits in the usual way."""
     forked_helpers.forget()
@@ -86,7 +74,6 @@ def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]
             del os.environ[name]
     os.environ.update(set_by_imports, PYTHONUNBUFFERED="1")
     _reseed()
-    atexit.register(_unfreeze_if_needed)
     gc.set_threshold(*_COLLECTION_THRESHOLDS)
     bootstrap.main(*arguments)
 
@@ -94,6 +81,7 @@ def _become_rank(arguments: tuple[int, int, int], set_by_imports: dict[str, str]
 def main(descriptor: str, imports_text: str) -> None:
     """Serve orders. This returns only in a rank whose program has ended."""
     gc.set_threshold(50_000)  # Imports leave few cycles, so looking for them only delays the first trial.
+    quick_exit.install()
     imports = Imports(**json.loads(imports_text))
     used_by_helpers = _USED_BY_STAGER if forked_helpers.STAGER in imports.helpers else ()
     for name in (*_IMPORTED_ON_USE, *imports.helpers, *used_by_helpers):
@@ -104,6 +92,7 @@ def main(descriptor: str, imports_text: str) -> None:
     files = _uninstalled_files(sys.modules.keys() - ours) if imports.preload else []
     problem = os.environ.get(PRELOAD_PROBLEM_VARIABLE)
     comparison_cache.open_memory()
+    quick_exit.note_servers_modules()
     order = fork_server.serve(int(descriptor))
     order.channel.close()  # A supervisor takes no second order.
 
