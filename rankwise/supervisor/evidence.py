@@ -22,6 +22,7 @@ from rankwise.supervisor import linux, stacks
 from rankwise.supervisor.activity import Activity, ActivityTracker
 from rankwise.supervisor.cgroup import MemoryGroup
 from rankwise.supervisor.child import WatchedProcess
+from rankwise.supervisor.family import Family
 from rankwise.supervisor.gpu import gpus
 from rankwise.supervisor.meter import Meter
 from rankwise.supervisor.processes import Probe
@@ -71,6 +72,7 @@ class RankObserver:
         on_failure: Callable[[Failure], None],
     ) -> None:
         self.record = record
+        self.family = Family(rank.pid)
         self.progress = Progress()
         self.listening = False
         """The program has a stop flag, and will say so if it obeys it."""
@@ -85,7 +87,7 @@ class RankObserver:
         self._secrets = secrets
         self._keep = keep
         self._on_failure = on_failure
-        self._meter = Meter(rank.pid, files.memory)
+        self._meter = Meter(self.family, files.memory)
         self._tracker = ActivityTracker(rank.pid, self._meter)
         self._memory = MemoryGroup()
         self._oom_kills_before = self._memory.oom_kills()
@@ -265,7 +267,7 @@ class RankObserver:
         """
         if not linux.handles(self._rank.pid, number):
             return False
-        children = self._meter.family()[1:]
+        children = self.family.list_now()[1:]
         ours = [child for child in children if linux.handles(child.pid, crash.DUMP_SIGNAL)]
         crashed = [child for child in ours if not linux.handles(child.pid, number)]
         for child in crashed:
@@ -293,7 +295,7 @@ class RankObserver:
 
     def _look(self, ending: bool) -> None:
         self._ask_for_inside_view(0.3)
-        children = [child.pid for child in self._meter.family()[1 : 1 + MOST_CHILDREN]]
+        children = [child.pid for child in self.family.list_now()[1 : 1 + MOST_CHILDREN]]
         record = stacks.read_live([self._rank.pid, *children], DUMP_S, ending=ending)
         process = record.processes[0]
         cannot_answer = process.state == "stopped" or any(thread.holds_gil for thread in process.threads[:1])

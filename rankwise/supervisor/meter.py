@@ -5,10 +5,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from rankwise.results.files import append_line
 from rankwise.supervisor import linux
+from rankwise.supervisor.family import Family
 
 logger = logging.getLogger(__name__)
 
@@ -41,25 +40,16 @@ class Transferred:
 class Meter:
     """Measures one rank. `samples` is the file that keeps the history of its memory."""
 
-    def __init__(self, pid: int, samples: Path) -> None:
+    def __init__(self, family: Family, samples: Path) -> None:
         self.memory_bytes = 0
-        self._pid = pid
+        self._pid = family.pid
         self._samples = samples
-        self._family = _alone(pid)
+        self._family = family
         self._polling_threads: list[str] = []
         self._io: dict[int, int] = {}
         self._started = time.monotonic()
-        self._next_refresh = self._started + FAMILY_REFRESH_S  # A new rank has no descendants to find.
+        self._next_refresh = self._started + FAMILY_REFRESH_S
         self._next_sample = 0.0
-
-    def family(self) -> list[psutil.Process]:
-        """Return the rank, then its descendants."""
-        try:
-            rank = psutil.Process(self._pid)
-            self._family = [rank, *rank.children(recursive=True)]
-        except psutil.Error as error:
-            logger.debug("The rank's descendants cannot be listed: %s", error)
-        return self._family
 
     def main_thread_io(self) -> Transferred | None:
         """Return what the rank's main thread alone has read and written."""
@@ -77,16 +67,16 @@ class Meter:
     def measure_family(self, *, refresh: bool = False) -> list[int]:
         """Note the memory in use, and return which of the rank and its descendants have done I/O since the last call.
 
-        Finding the descendants means reading all of /proc, so that is done only now and then, or with `refresh`.
+        The descendants are listed only now and then, or with `refresh`.
         """
         if refresh or time.monotonic() >= self._next_refresh:
-            self.family()
+            self._family.list_now()
             self._polling_threads = _find_polling_threads(self._pid)
             self._next_refresh = time.monotonic() + FAMILY_REFRESH_S
         self._note_memory()
         # The counters cannot be read at one instant, so compare the least that they can be now with the most they were.
         polled_before = sum(map(_total_io, self._polling_threads))
-        totals = {process.pid: _total_io(process.pid) for process in self._family}
+        totals = {process.pid: _total_io(process.pid) for process in self._family.members}
         polled_after = sum(map(_total_io, self._polling_threads))
         own = totals.get(self._pid, 0)
         least = {**totals, self._pid: own - polled_after}
@@ -95,7 +85,7 @@ class Meter:
         return moved
 
     def _note_memory(self) -> None:
-        memory = family_memory_bytes(self._family, self._pid)
+        memory = self._family.memory_bytes()
         if not memory:
             return
         self.memory_bytes = memory
@@ -107,27 +97,6 @@ class Meter:
                 append_line(self._samples, {"time": round(time.time(), 2), "bytes": memory})
             except OSError as error:
                 logger.debug("A memory sample is lost: %s", error)
-
-
-def family_memory_bytes(family: list[psutil.Process], rank: int) -> int:
-    """Return the resident memory of a rank and its descendants. Mapped files count once, as the rank's."""
-    memory = 0
-    for process in family:
-        try:
-            usage = process.memory_info()
-        except psutil.Error:  # It has exited since it was listed.
-            continue
-        memory += usage.rss
-        if process.pid != rank:
-            memory -= getattr(usage, "shared", 0)
-    return memory
-
-
-def _alone(pid: int) -> list[psutil.Process]:
-    try:
-        return [psutil.Process(pid)]
-    except psutil.Error:
-        return []
 
 
 def _total_io(task: int | str) -> int:

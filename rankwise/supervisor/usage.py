@@ -1,6 +1,5 @@
 """Measures what a rank uses of its node, for `rankwise top` and the report. It reads /proc, and never asks the rank."""
 
-import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +9,14 @@ import psutil
 
 from rankwise.results.usage import Use
 from rankwise.supervisor import linux
+from rankwise.supervisor.family import Family
 from rankwise.supervisor.gpu import gpu_sampler
-from rankwise.supervisor.meter import family_memory_bytes
-
-logger = logging.getLogger(__name__)
 
 FIRST_MEASUREMENT_S = 0.4
 MEASURE_EVERY_S = 1.9
 """Just under a multiple of the supervisor's own pace, so that this never wakes it."""
-_LISTING_SHARE = 0.002
-"""The most of its time that a supervisor spends on finding the rank's descendants, which means reading all of /proc."""
+_LISTING_SHARE = 0.0005
+"""The most of a supervisor's time that these measurements spend on finding the rank's descendants."""
 
 
 @dataclass
@@ -36,27 +33,27 @@ class UsageMeter:
     """Measures one rank and its descendants.
 
     Args:
-        pid: The rank's process.
+        family: The rank's processes.
         scratch: The folder that the node's supervisors share.
         environment: The rank's variables.
         is_first_on_node: Whether to report on all the node's GPUs too.
     """
 
-    def __init__(self, pid: int, scratch: Path, environment: Mapping[str, str], *, is_first_on_node: bool) -> None:
-        self._pid = pid
+    def __init__(
+        self, family: Family, scratch: Path, environment: Mapping[str, str], *, is_first_on_node: bool
+    ) -> None:
+        self._family = family
         self._scratch = scratch
         self._environment = environment
         self._is_first_on_node = is_first_on_node
-        self._family: list[psutil.Process] = []
         self._before = _Counters(time.monotonic(), 0.0, {})
         self._next_measurement = self._before.time + FIRST_MEASUREMENT_S
-        self._next_listing = 0.0
 
     def measure_if_due(self) -> Use | None:
         """Return the use since the last measurement, or None if it is too soon for another."""
         if time.monotonic() < self._next_measurement:
             return None
-        self._list_family_if_due()
+        members = self._family.listed_within(max(MEASURE_EVERY_S, self._family.listing_cpu_s / _LISTING_SHARE))
         before, now = self._before, self._read_counters()
         self._before, self._next_measurement = now, now.time + MEASURE_EVERY_S
         elapsed_s = now.time - before.time
@@ -66,26 +63,15 @@ class UsageMeter:
         use = Use(
             cpu_percent=round(100 * cores, 1),
             cpu_wait_percent=round(100 * min(1.0, waited_s / elapsed_s), 1),
-            memory_bytes=family_memory_bytes(self._family, self._pid),
-            is_paused=any(map(_is_paused, self._family)),
+            memory_bytes=self._family.memory_bytes(),
+            is_paused=any(map(_is_paused, members)),
         )
         self._add_gpus(use)
         return use
 
-    def _list_family_if_due(self) -> None:
-        if time.monotonic() < self._next_listing:
-            return
-        cpu_before = time.thread_time()
-        try:
-            rank = psutil.Process(self._pid)
-            self._family = [rank, *rank.children(recursive=True)]
-        except psutil.Error as error:
-            logger.debug("The rank's descendants cannot be listed: %s", error)
-        self._next_listing = time.monotonic() + (time.thread_time() - cpu_before) / _LISTING_SHARE
-
     def _read_counters(self) -> _Counters:
         counters = _Counters(time.monotonic(), 0.0, {})
-        for process in self._family:
+        for process in self._family.members:
             try:
                 times = process.cpu_times()
             except psutil.Error:  # It has ended, and its parent counts its time now.
@@ -97,7 +83,8 @@ class UsageMeter:
         return counters
 
     def _add_gpus(self, use: Use) -> None:
-        visible, own = gpu_sampler.read(self._scratch, self._environment, {process.pid for process in self._family})
+        pids = {process.pid for process in self._family.members}
+        visible, own = gpu_sampler.read(self._scratch, self._environment, pids)
         if own:
             use.gpu_percent = sum(gpu.percent for gpu in own) / len(own)
             use.gpu_memory_bytes = sum(gpu.used_bytes for gpu in own)

@@ -29,6 +29,8 @@ ORPHAN_GRACE_S = 2
 FAILED_RANKS_CHILDREN_S = 1.0
 """Time for the children of a failed rank to finish, since its last output may be in a filter such as tee."""
 ANNOUNCE_WAIT_S = 5
+SHORT_WARNING_S = 30
+"""A job that counts as stalled sooner than this is measured twice as often, so that late news is no false alarm."""
 MOST_CHILDREN_NAMED = 8
 
 
@@ -90,13 +92,15 @@ class RankWatcher:
             on_failure=lambda role: self._hub.update(failure=role),
         )
         self._mpi_progress = MpiProgress(rank.pid, job.watch.warn_after_s)
-        self._usage = UsageMeter(rank.pid, self._folders.scratch.path, environment, is_first_on_node=is_first_on_node)
+        scratch = self._folders.scratch.path
+        self._usage = UsageMeter(self._observer.family, scratch, environment, is_first_on_node=is_first_on_node)
         self._gpu_sampler: GpuSampler | None = None
         self._gpu_check: GpuCheck | None = None
         self._memory_limit: MemoryLimit | None = None
         may_lack_mpi = self._record.rank == 0 and job.world_size > 1 and not job.config["cluster"].get("mpi")
         self._lone_mpi = LoneMpiCheck(self._own_family) if may_lack_mpi else None
         self._kill_at: float | None = None
+        self._measure_every_s = HEARTBEAT_S / 2 if job.watch.warn_after_s < SHORT_WARNING_S else HEARTBEAT_S
         self._next_measurement = 0.0
 
     def run(self) -> None:
@@ -117,9 +121,7 @@ class RankWatcher:
             safely(self._measure_if_due)
             safely(self._warn_of_lone_mpi)
             self._note_gpu_problem()
-            until_next_measurement_s = max(0.01, self._next_measurement - time.monotonic())
-            descriptors = (*self._observer.descriptors, *self._crashes.descriptors)
-            self._events.sleep(POLL_S if self._observer.stopping else until_next_measurement_s, *descriptors)
+            self._events.sleep(self._pause_s(), *self._observer.descriptors, *self._crashes.descriptors)
         safely(self._pass_on_signals)
         safely(self._note_end_for_delivery)
         safely(self._close_crashes)
@@ -136,6 +138,15 @@ class RankWatcher:
         safely(self._observer.add_node_state)
         self._node.wait_for_survey(SURVEY_S if self._record.succeeded else SURVEY_AFTER_FAILURE_S)
         safely(self._wait_for_children)
+
+    def _pause_s(self) -> float:
+        """Return how long the loop may sleep if nothing happens."""
+        if self._observer.stopping:
+            return POLL_S
+        until_next_measurement_s = max(0.01, self._next_measurement - time.monotonic())
+        if self._hub.silent_s:  # The run may go on without us, and then waits only briefly for our rank's end.
+            return min(until_next_measurement_s, HEARTBEAT_S / 2)
+        return until_next_measurement_s
 
     def _start_gpu_check(self) -> None:
         if self._is_first_on_node and how_gpus_were_requested(self._job.config, self._environment):
@@ -241,7 +252,7 @@ class RankWatcher:
         now, status = time.monotonic(), self._hub.status
         if now < self._next_measurement:
             return
-        self._next_measurement = now + HEARTBEAT_S / 2
+        self._next_measurement = now + self._measure_every_s
         status.step, status.logged = self._observer.progress.step, self._observer.progress.logged
         status.returned = self._record.returned
         activity = self._observer.measure()

@@ -15,8 +15,6 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-import psutil
-
 from rankwise.supervisor import processes, signals
 
 logger = logging.getLogger(__name__)
@@ -57,15 +55,11 @@ class GpuCheck:
         pause_s = _FIRST_PAUSE_S
         try:
             while not self._rank_has_ended.wait(pause_s):
-                if any(self._check(pid) for pid in self._rank_and_descendants()):
+                if any(self._check(pid) for pid in processes.family_of(self._pid)[: 1 + _MOST_PROCESSES]):
                     return
                 pause_s = min(pause_s * _PAUSE_GROWTH, _LONGEST_PAUSE_S)
-        except (OSError, psutil.Error, subprocess.SubprocessError) as error:
+        except (OSError, subprocess.SubprocessError) as error:
             logger.debug("Whether torch can use a GPU is not known: %s", error)
-
-    def _rank_and_descendants(self) -> list[int]:
-        descendants = psutil.Process(self._pid).children(recursive=True)
-        return [self._pid, *(process.pid for process in descendants[:_MOST_PROCESSES])]
 
     def _check(self, pid: int) -> bool:
         """Check the torch in one process, and return whether there was one to check."""

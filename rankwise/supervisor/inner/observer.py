@@ -173,11 +173,11 @@ class WrapperObserver(RankObserver):
         """Return whether the Pythons are only in the background, while the wrapper waits for something else."""
         if any(member.is_inner_rank or not member.process.in_background for member in programs):
             return False
-        return bool(recipients.other_programs(self._meter.family(), self._running()))
+        return bool(recipients.other_programs(self.family.list_now(), self._running()))
 
     def _look(self, ending: bool) -> None:
         """Look at the wrapper's other programs. A Python that runs in the background is not what it waits for."""
-        family = self._meter.family()
+        family = self.family.list_now()
         others = recipients.other_programs(family, self._running())
         pids = program_first([*family[:1], *others] if self._running() else family)
         in_mpi = {pid: inner_rank_and_size(pid, self._environment) for pid in pids[:MOST_MPI_PROCESSES]}
@@ -194,7 +194,7 @@ class WrapperObserver(RankObserver):
 
     def warn(self, number: int) -> bool:
         """Send the time warning to each process that handles it and has not had it, and return whether any did."""
-        due = set(recipients.of_warning(number, self._meter.family(), self._running())) - self._warned
+        due = set(recipients.of_warning(number, self.family.list_now(), self._running())) - self._warned
         self._warned |= due
         for pid in due:
             recipients.send(pid, number)
@@ -202,7 +202,7 @@ class WrapperObserver(RankObserver):
 
     def terminate(self) -> None:
         """Ask the wrapper and its programs to end. A shell passes no signal on, and only dies of it."""
-        others = recipients.of_termination(self._meter.family(), self._running())
+        others = recipients.of_termination(self.family.list_now(), self._running())
         self._asked_to_end += [pid for pid in others if linux.handles(pid, signal.SIGTERM)]
         super().terminate()
         for pid in others:

@@ -6,15 +6,10 @@ elsewhere, has completed that call.
 """
 
 import json
-import logging
 import time
 
-import psutil
-
 from rankwise.supervisor.native.family import uses_mpi
-from rankwise.supervisor.processes import Probe
-
-logger = logging.getLogger(__name__)
+from rankwise.supervisor.processes import Probe, family_of
 
 LOOKS_BEFORE_THE_WARNING = 4
 LONGEST_LOOK_S = 20
@@ -52,13 +47,5 @@ class MpiProgress:
             self._next_look = now + self._interval_s
         if self._probe is None and now >= self._next_look:
             self._next_look, self._give_up_at = now + self._interval_s, now + LONGEST_LOOK_S
-            if pid := self._find_program():
+            if pid := next(filter(uses_mpi, family_of(self._rank_pid)), None):
                 self._probe = Probe("mpi_progress", pid, json.dumps(self._blocked_at))
-
-    def _find_program(self) -> int | None:
-        try:
-            descendants = psutil.Process(self._rank_pid).children(recursive=True)
-        except psutil.Error as error:
-            logger.debug("The rank has just ended: %s", error)
-            return None
-        return next(filter(uses_mpi, [self._rank_pid, *(process.pid for process in descendants)]), None)
