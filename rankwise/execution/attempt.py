@@ -206,4 +206,4 @@ class AttemptRunner:
     def _wait_for_exits(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and self._launch.is_running():
-            self.hub.turn(0.01)
+            self.hub.turn(0.004)

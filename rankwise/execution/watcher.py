@@ -17,11 +17,13 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-READ_EVERY_S = 0.3
-READING_SHARE = 0.05
-"""The most of its time that the thread spends reading records, however many runs there are."""
-FIRST_POLL_S, LONGEST_POLL_S = 0.3, 15.0
+FIRST_READ_S, LONGEST_READ_S = 0.3, 1.5
+QUIET_SHARE = 0.1
+"""The pause between reads grows to this share of the time for which no run has changed."""
+BUSY_SHARE = 0.05
+"""The most of its time that the thread spends on many runs' records, or on waiting for a slow scheduler."""
 LONGEST_PAUSE_PER_RUN_S = 0.01
+FIRST_POLL_S, LONGEST_POLL_S = 0.3, 15.0
 POLL_SLOWDOWN = 1.25
 TRIES_TO_FINISH = 3
 
@@ -44,6 +46,8 @@ class _Watcher:
         self._thread: threading.Thread | None = None
         self._poll_interval_s = FIRST_POLL_S
         self._last_poll = 0.0
+        self._least_poll_interval_s = 0.0
+        self._changed_at = 0.0
 
     def add(self, handle: RunHandle) -> None:
         """Complete `handle` when its run ends."""
@@ -76,10 +80,11 @@ class _Watcher:
             except Exception:  # If this thread ended, every waiter would wait for ever.
                 logger.exception("Watching the runs failed, and is tried again.")
                 time.sleep(LONGEST_POLL_S)
-            if is_full_look:
-                next_full_look = time.monotonic() + _pause_s(time.monotonic() - started, len(runs))
             with self._lock:
                 self._forget_finished(run_dirs)
+                if is_full_look:
+                    now = time.monotonic()
+                    next_full_look = now + pause_s(len(self._runs), now - started, now - self._changed_at)
                 if not self._runs:
                     self._thread = None
                     return
@@ -95,9 +100,11 @@ class _Watcher:
         for run in runs:
             self._read(run)
         unfinished = [run for run in runs if not run.handle.done()]
-        if is_full_look and time.monotonic() >= self._last_poll + self._poll_interval_s:
+        now = time.monotonic()
+        if is_full_look and now >= self._last_poll + max(self._poll_interval_s, self._least_poll_interval_s):
             self._poll(unfinished)
             self._last_poll = time.monotonic()
+            self._least_poll_interval_s = min(LONGEST_POLL_S, (self._last_poll - now) / BUSY_SHARE)
             self._poll_interval_s = min(LONGEST_POLL_S, self._poll_interval_s * POLL_SLOWDOWN)
         else:
             self._poll([run for run in unfinished if str(run.handle.dir) in exited])
@@ -109,7 +116,7 @@ class _Watcher:
             logger.debug("%s", error)
             return
         if state != run.state:  # Launchers are asked soon after a change, and then less and less often.
-            run.state = state
+            run.state, self._changed_at = state, time.monotonic()
             self._poll_interval_s = FIRST_POLL_S
 
     def _poll(self, runs: list[_Watched]) -> None:
@@ -127,10 +134,16 @@ class _Watcher:
                 run.handle.complete(_verdict_without_record(polled))
 
 
-def _pause_s(reading_s: float, count: int) -> float:
-    """Return how long to wait after a look at all `count` runs. A stalled disk must not make that very long."""
-    longest_s = max(LONGEST_POLL_S, count * LONGEST_PAUSE_PER_RUN_S)
-    return min(longest_s, max(READ_EVERY_S, reading_s / READING_SHARE))
+def pause_s(unfinished: int, look_s: float, quiet_s: float) -> float:
+    """Return how long to wait before the next look at all runs.
+
+    Args:
+        unfinished: How many runs are left.
+        look_s: How long the last look took. One that was slow must not hold up the news of the last few runs.
+        quiet_s: For how long no run has changed its state.
+    """
+    to_spare_the_disk_s = min(look_s / BUSY_SHARE, unfinished * LONGEST_PAUSE_PER_RUN_S)
+    return max(FIRST_READ_S, min(LONGEST_READ_S, quiet_s * QUIET_SHARE), to_spare_the_disk_s)
 
 
 def _verdict_without_record(polled: reconcile.Polled) -> Verdict:
