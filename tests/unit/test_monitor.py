@@ -121,6 +121,16 @@ def test_stacks_are_taken_after_a_failure_only_if_it_is_no_cause(attempt, failur
     assert (attempt.monitor.dump, attempt.record.reason, attempt.record.failed) == (dumps, "failure", [1])
 
 
+@pytest.mark.parametrize(
+    ("failure", "could_restart", "has_reacted"), [("cause", True, True), ("cause", False, False), ("echo", True, False)]
+)
+def test_only_a_cause_before_a_restart_cuts_the_wait_for_other_failures(attempt, failure, could_restart, has_reacted):
+    attempt.monitor.could_restart = could_restart
+    attempt.change(1, failure=failure)
+    attempt.run(2 * TICK_S)
+    assert (attempt.record.reason == "failure" or attempt.monitor.taking_last_look) == has_reacted
+
+
 def test_a_failure_after_the_stop_order_is_not_recorded(attempt):
     attempt.monitor.stop("signal")
     attempt.change(1, failure="cause", stopping=True)

@@ -10,6 +10,8 @@ from rankwise.supervisor.protocol import HEARTBEAT_S, Failure, Status
 
 SETTLE_S: dict[Failure, float] = {"cause": 1.0, "echo": 1.0, "timeout": 0.0}
 """After a failure: how long others get to fail too. After a mere echo, the cause may still be on its way."""
+SETTLE_BEFORE_RESTART_S = 0.5
+"""The same after a cause, if a restart may be waiting."""
 DUMP_S: dict[Failure, float] = {"cause": 0.0, "echo": 1.5, "timeout": 7.5}
 """Then: how long to wait for the survivors' stacks, which are the only evidence if no cause has come."""
 _GRAVEST_FIRST: tuple[Failure, ...] = ("cause", "timeout", "echo")
@@ -58,6 +60,8 @@ class Monitor:
         """Once the job is to stop, how long its ranks have between SIGTERM and SIGKILL."""
         self.started = False
         self.over = False
+        self.could_restart = False
+        """Whether another attempt would follow a failure, in the same allocation."""
         self.deliveries_ended: Callable[[], bool] = lambda: True
         """Asked once no rank is left. The attempt is not over until the nodes have delivered their outputs."""
         self._job = job
@@ -260,7 +264,8 @@ class Monitor:
     def _react_to_failure(self) -> None:
         """Stop the job. If no rank has shown a cause, first take the stacks of those that are left."""
         role = self._gravest_failure()
-        if self.now - self._failed_at < SETTLE_S[role]:
+        settle_s = SETTLE_BEFORE_RESTART_S if role == "cause" and self.could_restart else SETTLE_S[role]
+        if self.now - self._failed_at < settle_s:
             return
         if role == "cause" or not all(map(self._answers, self.members.values())):
             self.stop("failure")
