@@ -91,7 +91,7 @@ def memory_of_tree(pid: int) -> int:
 
 def sweep(machine: Machine, count: int, script: Path, *overrides: str, samples_memory: bool = False) -> Measured:
     """Run a sweep of `count` trials to its end, with its table and its report."""
-    folder = machine.folder / f"sweep-{count}"
+    folder = Path(tempfile.mkdtemp(dir=machine.folder), "sweep")
     words = ("-m", f"run.dir={folder}", ONE, *overrides, f"+args.n=range({count})", "--", script)
     measured = run(machine, sys.executable, "-m", "workflows.run", *words, samples_memory=samples_memory)
     with (folder / "results.csv").open() as table:
@@ -162,16 +162,13 @@ def preloaded(folder: Path, scale: float) -> list[Row]:
 def many(folder: Path, scale: float) -> list[Row]:
     machine, few, more = Machine(folder), round(500 * scale), round(5000 * scale)
     script = machine.script("print('done')", "project/task.py")
-    small, large = (sweep(machine, count, script, samples_memory=True) for count in (few, more))
-    small_ms, large_ms = 1000 * small.seconds / few, 1000 * large.seconds / more
+    # The machine's speed drifts over minutes, so the small sweep runs before the large one and after it.
+    small, large, again = (sweep(machine, count, script, samples_memory=True) for count in (few, more, few))
+    small_ms, large_ms = 1000 * (small.seconds + again.seconds) / 2 / few, 1000 * large.seconds / more
     each = f"{large_ms:.0f} ms, {large_ms / small_ms:.2f} of that at {few:,}"
     memory = f"{large.memory_bytes >> 20} MiB, {large.memory_bytes / small.memory_bytes:.2f} of that at {few:,}"
     return [
-        (
-            f"{more:,} trials: the time of one",
-            each,
-            "1.2",
-        ),
+        (f"{more:,} trials: the time of one", each, "1.2"),
         ("the memory of all their processes", memory, "1.2"),
     ]
 

@@ -26,7 +26,7 @@ from rankwise.results.verdict import Verdict
 logger = logging.getLogger(__name__)
 
 NEWS_EVERY_S = 0.5
-MOST_WATCHED = 500
+MOST_WATCHED = 200
 MOST_WARNINGS = 8
 
 

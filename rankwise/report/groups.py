@@ -1,5 +1,6 @@
 """Sums up a group of runs, which is a sweep or a pipeline. This is the one place that tells the two apart for that."""
 
+import functools
 import logging
 import time
 from collections import Counter
@@ -12,8 +13,9 @@ from rankwise.errors import Refused
 from rankwise.report import pipeline as pipeline_report
 from rankwise.report import sweep as sweep_report
 from rankwise.results import index
-from rankwise.results.files import write_json
+from rankwise.results.files import read_record, write_json
 from rankwise.results.layout import PipelineDir, SweepDir
+from rankwise.results.records import RunRecord
 from rankwise.results.sweep import read_sweep
 from rankwise.results.verdict import Verdict
 
@@ -33,6 +35,8 @@ class Overview:
     table: str
     """The runs, for the console."""
     write_report: Callable[[], None]
+    is_outdated: Callable[[], bool]
+    """Whether another process may since have written a newer report, which this one must not be left to replace."""
 
     @property
     def title(self) -> str | None:
@@ -47,8 +51,8 @@ def overview(path: Path) -> Overview:
 
 def conclude(path: Path) -> Overview:
     """Write a group's report, and its verdict if all its runs have ended. A file that cannot be written is logged."""
-    current = overview(path)
     while True:
+        current = overview(path)
         try:
             current.write_report()
             if current.title:
@@ -57,11 +61,7 @@ def conclude(path: Path) -> Overview:
                 write_json(index.group_dir(path).verdict, current.verdict)
         except OSError as error:
             logger.warning("a result could not be saved: %s", error)
-        if not current.title:
-            return current
-        # A run may have ended meanwhile, and its controller's newer files may just have been replaced by these.
-        written, current = current, overview(path)
-        if current.counts == written.counts:
+        if not current.title or not current.is_outdated():
             return current
 
 
@@ -87,7 +87,14 @@ def _of_sweep(sweep: SweepDir) -> Overview:
     verdict = sweeps.judge_sweep(sweep, standings)
     counts = Counter(row.state for row in standings.rows)
     table = sweep_report.as_text(standings)
-    return Overview(counts, verdict, table, lambda: sweep_report.write(sweep, standings, verdict, _title(counts)))
+
+    def has_ended() -> bool:
+        # In a large sweep some trial ends during every reading, so only the last one's end is worth another.
+        records = (read_record(sweep.trial(row.trial.dir).record, RunRecord) for row in standings.rows[::-1])
+        return all(record and record.finished for record in records)
+
+    write_report = functools.partial(sweep_report.write, sweep, standings, verdict, _title(counts))
+    return Overview(counts, verdict, table, write_report, has_ended)
 
 
 def _of_pipeline(pipeline: PipelineDir) -> Overview:
@@ -95,4 +102,9 @@ def _of_pipeline(pipeline: PipelineDir) -> Overview:
     verdict = pipelines.judge_pipeline(pipeline, rows)
     counts = Counter(row.state for row in rows)
     table = pipeline_report.as_text(rows)
-    return Overview(counts, verdict, table, lambda: pipeline_report.write(pipeline, rows, verdict, _title(counts)))
+
+    def has_changed() -> bool:
+        return Counter(row.state for row in pipelines.read_rows(pipeline)) != counts
+
+    write_report = functools.partial(pipeline_report.write, pipeline, rows, verdict, _title(counts))
+    return Overview(counts, verdict, table, write_report, has_changed)
