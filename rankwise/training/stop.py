@@ -4,9 +4,10 @@ import os
 import signal
 import threading
 import time
-from types import FrameType
+from types import FrameType, ModuleType
 
 from rankwise.supervisor.rank import link
+from rankwise.supervisor.rank.imports import after_import
 from rankwise.training import ranks, timing
 
 _VOTE_EVERY_S = 2.0
@@ -61,6 +62,13 @@ def listen() -> None:
         signal.signal(number, _flag.on_signal)
     _flag.listening = True
     link.send("listening")
+    after_import("torch", _protect_loader_workers)
+
+
+def _protect_loader_workers(torch: ModuleType) -> None:
+    from rankwise.training import loader_workers
+
+    loader_workers.protect_from_sigterm()
 
 
 def was_agreed() -> bool:

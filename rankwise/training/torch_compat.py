@@ -32,6 +32,8 @@ _tree_map_only = _find("torch.utils._pytree:tree_map_only")
 _queue_callback = _find("torch.autograd:Variable._execution_engine.queue_callback")
 _get_default_store = _find("torch.distributed.distributed_c10d:_get_default_store")
 _shut_down_group = _find("torch.distributed:ProcessGroup.shutdown")
+_note_workers = _find("torch.utils.data._utils.signal_handling:_set_worker_pids")
+_set_worker_handlers = _find("torch.utils.data._utils.signal_handling:_set_worker_signal_handlers")
 
 _before_shutdown: dict[Any, Callable[[], None]] = {}
 
@@ -91,6 +93,23 @@ def _wrap_shutdown() -> None:
         _shut_down_group(group)
 
     torch.distributed.ProcessGroup.shutdown = shutdown  # type: ignore[method-assign, assignment]
+
+
+def on_loader_start(in_parent: Callable[[Sequence[int]], None], in_worker: Callable[[], None]) -> None:
+    """Have each DataLoader call `in_parent` with its workers' ids, and `in_worker` once torch has set its signals."""
+    if _note_workers is None or _set_worker_handlers is None:
+        return
+
+    def note_workers(loader: int, pids: Sequence[int]) -> None:
+        _note_workers(loader, pids)
+        in_parent(pids)
+
+    def set_worker_handlers() -> None:
+        _set_worker_handlers()
+        in_worker()
+
+    module = pkgutil.resolve_name("torch.utils.data._utils.signal_handling")
+    module._set_worker_pids, module._set_worker_signal_handlers = note_workers, set_worker_handlers
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, nn.Parameter | None]:

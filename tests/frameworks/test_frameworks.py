@@ -81,7 +81,8 @@ def test_a_hang_names_the_phase(local, framework):
 @pytest.mark.parametrize("framework", ["lightning", "hugging_face"])
 @pytest.mark.parametrize("ending", ["time_limit", "preempted"])
 def test_a_resumable_job_saves_and_goes_on_on_slurm(login, framework, ending):
-    started = login.start("run", *TWO_SLURM_NODES, "run.resumable=true", "--", *COMMANDS[framework], "wait")
+    overrides = (*TWO_SLURM_NODES, "run.resumable=true", "+run.env.WORKERS=2")  # Slurm signals the workers too.
+    started = login.start("run", *overrides, "--", *COMMANDS[framework], "wait")
     wait_until_busy(started.run, ranks=2)
     if ending == "time_limit":
         login.command("scancel", "--batch", "--signal=USR2", started.run.record["job_id"])

@@ -1,7 +1,7 @@
 """A Lightning script that knows nothing of rankwise: `lightning_fit.py PACKAGE [FAULT]`.
 
 It trains 3 epochs of 8 steps on each of 2 ranks. The faults `nan` and `hang` hit rank 1 in step 6. With `wait`, the
-first attempt waits in step 3 for a signal.
+first attempt waits in step 3 for a signal. $WORKERS is the number of its training loader's workers.
 """
 
 import importlib
@@ -53,5 +53,6 @@ trainer = L.Trainer(
     accelerator="cpu", devices=devices, num_nodes=2 // devices, strategy="ddp", max_epochs=3, log_every_n_steps=1
 )
 data = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
-trainer.fit(Model(), DataLoader(data, batch_size=4), DataLoader(data, batch_size=16))
+batches = DataLoader(data, batch_size=4, num_workers=int(os.environ.get("WORKERS", 0)))
+trainer.fit(Model(), batches, DataLoader(data, batch_size=16))
 print("finished at step", trainer.global_step)
