@@ -22,6 +22,8 @@ def _is_good_name(name: str) -> bool:
     return is_plain and bool(name.strip()) and len(name.encode()) <= LONGEST_NAME_BYTES
 
 
+TRAINER = "workflows.train.loop:train"
+"""As a job's function: the reference trainer."""
 OUR_PYTHON = "python"
 """As a job's executable: the Python that runs rankwise on the node."""
 

@@ -5,13 +5,13 @@ import shlex
 from typing import Any, NamedTuple
 
 from rankwise.diagnosis.program import Program
+from rankwise.job import TRAINER
 from rankwise.results.verdict import Kind, Verdict
 
 _LOOK = "rankwise logs {run}"
 _CUDA = "rankwise rerun {run} +debug=cuda"
 _NATIVE = "rankwise rerun {run} +debug=native"
 _RESUME = "rankwise resume {run}"
-_TRAINER = "workflows.train.loop:train"
 _ANY_PROGRAM = Program(0)
 _DATA_ERRORS: tuple[Kind, ...] = ("python_exception", "missing_file", "exit_code")
 
@@ -342,7 +342,7 @@ def _for_job(advice: _Advice, job: Any) -> str:
         return _LOOK
     if "run.arg_style=hydra" in advice.for_run and not _has_args_as_flags(job):
         return f"{_LOOK}  # {advice.for_log}"
-    if advice.pattern == _WATCHDOG and _lookup(job, "function") == _TRAINER:
+    if advice.pattern == _WATCHDOG and _lookup(job, "function") == TRAINER:
         return _LOOK + "  # if a rank was only slow, raise train.collective_timeout_s"
     return advice.for_run
 

@@ -55,11 +55,7 @@ class LiveReport:
 
     def __exit__(self, *exception: object) -> None:
         if self._drawing:
-            self._drawing.kill()
-            try:
-                self._drawing.wait(_EXIT_PATIENCE_S)
-            except subprocess.TimeoutExpired:  # It is in a call to the disk, and dies when that returns.
-                logger.debug("The process that draws report.html has not ended yet.")
+            processes.kill_child(self._drawing, _EXIT_PATIENCE_S)
         if not self._usage.is_empty:
             self._store_usage()
 

@@ -22,7 +22,7 @@ from rankwise.execution.interfaces import Request, Submission
 from rankwise.execution.planning import Invocation, launcher_of, make_job, read_overrides
 from rankwise.execution.store import RunStore
 from rankwise.formatting import shown
-from rankwise.job import Job
+from rankwise.job import TRAINER, Job
 from rankwise.results.layout import RunDir
 from rankwise.results.records import RunRecord
 from rankwise.secrets import map_text, reveal, scrub
@@ -31,7 +31,6 @@ logger = logging.getLogger(__name__)
 
 _PORTABLE = ("nodes", "ranks_per_node", "cpus_per_rank", "mpi")
 """The `cluster` keys that describe the job, and not the site."""
-_TRAINER = "workflows.train.loop:train"
 
 
 def resume(run: RunDir, words: list[str], config_dirs: list[Path], arguments: list[str] | None = None) -> int:
@@ -190,7 +189,7 @@ def _add_newer_keys(job: Job, config: dict[str, Any]) -> None:
     """Give a config that an earlier release stored the keys that it lacks, so that they can be set without a +."""
     base = base_config()
     defaults = {section: base[section] for section in ("cluster", "run", "watch", "stage", "sweep")}
-    if job.workflow["function"] == _TRAINER:  # Unlike a user's code, it is not frozen, so it reads today's keys.
+    if job.workflow["function"] == TRAINER:  # Unlike a user's code, it is not frozen, so it reads today's keys.
         trainer = Composer(search_path([]), "train").compose([])
         defaults.update(train=trainer["train"], optim=trainer["optim"])
     for section, keys in defaults.items():

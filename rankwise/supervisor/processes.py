@@ -16,6 +16,8 @@ from rankwise.supervisor import signals
 if TYPE_CHECKING:
     import psutil
 
+    from rankwise.supervisor.forking.forked_helpers import ForkedHelper
+
 logger = logging.getLogger(__name__)
 
 KILLING_S = 2
@@ -64,6 +66,15 @@ class Probe:
             return {"problem": "no answer in time"}
         except ValueError:
             return {"problem": f"the probe ended with status {self._process.returncode}"}
+
+
+def kill_child(child: "subprocess.Popen[bytes] | ForkedHelper", patience_s: float) -> None:
+    """Kill a child, and wait briefly for its end. One that is stuck in a driver or on a disk ends when that answers."""
+    child.kill()
+    try:
+        child.wait(patience_s)
+    except subprocess.TimeoutExpired:
+        logger.debug("Process %d has been killed, and has not ended yet.", child.pid)
 
 
 def has_children() -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import os
 import re
 import select
@@ -12,9 +11,7 @@ from pathlib import Path
 
 from rankwise.supervisor.delivery.messages import Task
 from rankwise.supervisor.forking import forked_helpers
-from rankwise.supervisor.processes import python
-
-logger = logging.getLogger(__name__)
+from rankwise.supervisor.processes import kill_child, python
 
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 
@@ -69,8 +66,4 @@ class DeliveryProcess:
         return self._ready
 
     def kill(self) -> None:
-        self._process.kill()
-        try:
-            self._process.wait(1)
-        except subprocess.TimeoutExpired:
-            logger.debug("The delivery process is waiting for a disk, and will end when that answers.")
+        kill_child(self._process, patience_s=1)

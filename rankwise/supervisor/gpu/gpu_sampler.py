@@ -5,7 +5,6 @@ which each supervisor reads.
 """
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -18,8 +17,6 @@ from rankwise.results.files import write_json
 from rankwise.results.usage import GpuUse
 from rankwise.supervisor import linux, processes, signals
 from rankwise.supervisor.gpu import gpus
-
-logger = logging.getLogger(__name__)
 
 SAMPLE_EVERY_S = 2
 STALE_S = 15
@@ -42,11 +39,7 @@ class GpuSampler:
 
     def stop(self) -> None:
         """End the process, so that it is not taken for one that the rank has left behind."""
-        self._process.kill()
-        try:
-            self._process.wait(0.2)
-        except subprocess.TimeoutExpired:
-            logger.debug("The GPU sampler is stuck in the driver.")
+        processes.kill_child(self._process, patience_s=0.2)
 
 
 def node_has_gpus() -> bool:
