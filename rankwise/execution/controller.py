@@ -149,7 +149,9 @@ class Controller:
     def _run_attempt(self, job: Job, attempt: AttemptDir, spec: LaunchSpec) -> LaunchSpec | None:
         own_records.remember(self._run, attempt)
         with AttemptRunner(job, self._run, attempt, spec, self._signals, self._recovery.begin(spec)) as runner:
-            runner.hub.monitor.could_restart = self._recovery.could_restart
+            # A second after MPI_Abort, the user's own mpirun begins to end every task, and so this controller.
+            may_be_killed = spec.attached and bool(job.config["cluster"].get("mpi"))
+            runner.hub.monitor.is_in_a_hurry = self._recovery.could_restart or may_be_killed
             runner.start()
             load_ahead = conclusion.load_ahead_of_a_failure if self._recovery.could_restart else conclusion.load_ahead
             threading.Thread(target=load_ahead, daemon=True).start()

@@ -122,10 +122,10 @@ def test_stacks_are_taken_after_a_failure_only_if_it_is_no_cause(attempt, failur
 
 
 @pytest.mark.parametrize(
-    ("failure", "could_restart", "has_reacted"), [("cause", True, True), ("cause", False, False), ("echo", True, False)]
+    ("failure", "in_a_hurry", "has_reacted"), [("cause", True, True), ("cause", False, False), ("echo", True, False)]
 )
-def test_only_a_cause_before_a_restart_cuts_the_wait_for_other_failures(attempt, failure, could_restart, has_reacted):
-    attempt.monitor.could_restart = could_restart
+def test_a_hurry_cuts_the_wait_for_other_failures_only_after_a_cause(attempt, failure, in_a_hurry, has_reacted):
+    attempt.monitor.is_in_a_hurry = in_a_hurry
     attempt.change(1, failure=failure)
     attempt.run(2 * TICK_S)
     assert (attempt.record.reason == "failure" or attempt.monitor.taking_last_look) == has_reacted

@@ -10,8 +10,8 @@ from rankwise.supervisor.protocol import HEARTBEAT_S, Failure, Status
 
 SETTLE_S: dict[Failure, float] = {"cause": 1.0, "echo": 1.0, "timeout": 0.0}
 """After a failure: how long others get to fail too. After a mere echo, the cause may still be on its way."""
-SETTLE_BEFORE_RESTART_S = 0.5
-"""The same after a cause, if a restart may be waiting."""
+SETTLE_IN_A_HURRY_S = 0.5
+"""The same after a cause, where `Monitor.is_in_a_hurry`."""
 DUMP_S: dict[Failure, float] = {"cause": 0.0, "echo": 1.5, "timeout": 7.5}
 """Then: how long to wait for the survivors' stacks, which are the only evidence if no cause has come."""
 _GRAVEST_FIRST: tuple[Failure, ...] = ("cause", "timeout", "echo")
@@ -60,8 +60,8 @@ class Monitor:
         """Once the job is to stop, how long its ranks have between SIGTERM and SIGKILL."""
         self.started = False
         self.over = False
-        self.could_restart = False
-        """Whether another attempt would follow a failure, in the same allocation."""
+        self.is_in_a_hurry = False
+        """Whether a failure is followed by a restart, or by a launcher that kills the hub."""
         self.deliveries_ended: Callable[[], bool] = lambda: True
         """Asked once no rank is left. The attempt is not over until the nodes have delivered their outputs."""
         self._job = job
@@ -264,7 +264,7 @@ class Monitor:
     def _react_to_failure(self) -> None:
         """Stop the job. If no rank has shown a cause, first take the stacks of those that are left."""
         role = self._gravest_failure()
-        settle_s = SETTLE_BEFORE_RESTART_S if role == "cause" and self.could_restart else SETTLE_S[role]
+        settle_s = SETTLE_IN_A_HURRY_S if role == "cause" and self.is_in_a_hurry else SETTLE_S[role]
         if self.now - self._failed_at < settle_s:
             return
         if role == "cause" or not all(map(self._answers, self.members.values())):
