@@ -90,6 +90,21 @@ def test_a_forked_rank_is_as_a_new_one(local):
         assert text_of(trial.dir / "left-open") == "flushed at exit" and "is waited for" in trial.log(0)
 
 
+def test_a_forked_rank_with_nothing_to_finalize_still_runs_its_exit_handlers(local):
+    script = local.script("""
+        import atexit, ctypes, os, sys
+        libc = ctypes.CDLL(None)
+        libc.fopen.restype = ctypes.c_void_p
+        file = libc.fopen(os.environb[b"RANKWISE_RUN_DIR"] + b"/from-c", b"w")
+        libc.fputs(b"flushed by libc", ctypes.c_void_p(file))
+        atexit.register(lambda: print("os is imported:", "os" in sys.modules))
+        sys.exit(3)
+    """)
+    trial, _ = trials(local.run("run", "-m", ONE, "+args.n=0,1", "--", script))
+    assert (text_of(trial.dir / "from-c"), trial.log(0)) == ("flushed by libc", "os is imported: True\n")
+    assert trial.json("attempts/1/ranks/0/exit.json")["code"] == 3
+
+
 def test_a_preloaded_module_has_the_frozen_code_and_the_trials_variables(local):
     local.script("import os; TEXT, OUT = 'frozen', os.environ['OUT']", "own.py")
     script = local.script("""
