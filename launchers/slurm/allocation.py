@@ -50,7 +50,7 @@ class SlurmAllocation(Allocation):
         array = os.environ.get("SLURM_ARRAY_JOB_ID")
         self.job_id = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}" if array else os.environ["SLURM_JOB_ID"]
         self.cluster = os.environ.get("SLURM_CLUSTER_NAME")
-        self.restarts = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        self.restarts = client.own_restarts()
         self._is_prepared = False
         self._has_spares = False
 
@@ -117,8 +117,7 @@ class SlurmAllocation(Allocation):
     def lost_hosts(self, give_up: Callable[[], bool]) -> Set[str]:
         details = self._wait_for_details(give_up)
         state = details.get("JobState", "")
-        is_requeued = int(details.get("Restarts", 0)) > self.restarts
-        if is_requeued or state == "COMPLETING" or client.phase_of(state) != "running":
+        if client.is_requeued(details) or state == "COMPLETING" or client.phase_of(state) != "running":
             raise Refused("Slurm is ending its allocation.")
         if not self._has_spares:
             return set()
@@ -171,7 +170,7 @@ class SlurmAllocation(Allocation):
 
     def _is_requeued(self) -> bool:
         """Return whether the job is back in the queue. Slurm does that by itself after a preemption or a lost node."""
-        return int(client.details(self.job_id).get("Restarts", 0)) > self.restarts
+        return client.is_requeued(client.details(self.job_id))
 
 
 @contextlib.contextmanager

@@ -142,6 +142,16 @@ def details(job_id: str, timeout_s: float = 20) -> dict[str, str]:
     return fields
 
 
+def own_restarts() -> int:
+    """Return how often the job that this process is in had been requeued when it started."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def is_requeued(own_details: dict[str, str]) -> bool:
+    """Return whether the job that this process is in has been requeued since it started."""
+    return int(own_details.get("Restarts", 0)) > own_restarts()
+
+
 def exclude(job_id: str, hosts: Sequence[str], nodes: int | None = None) -> None:
     """Keep a queued job away from `hosts`, unless its partition would then have too few nodes for it ever to start.
 

@@ -55,7 +55,7 @@ def explain(job_id: str, record: AttemptRecord, log: str, *, was_signalled: bool
     if job.get("PreemptTime", "None") != "None":
         return _PREEMPTED
     # The grace time may have run out since the log was read. A requeue takes PreemptTime out of Slurm's record.
-    if int(job.get("Restarts", 0)) > int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+    if client.is_requeued(job):
         return _REQUEUED
     if job.get("Reason") == "TimeLimit" or job.get("JobState") == "TIMEOUT":
         return _TIME_LIMIT
