@@ -51,11 +51,13 @@ def _stalled(running: list[RankState], usual_step: int) -> dict[int, str]:
     if not running:
         return {}
     usual_s = statistics.median_low(rank.since_progress_s for rank in running)
+    # With short steps, `usual_s` is only the age of the last heartbeat. A limit that followed it would flicker.
+    longest_s = max(5 * usual_s, 2 * STALLED_S)
     notes = {}
     for rank in running:
         lag = None if rank.step is None else usual_step - rank.step
         # With long steps, a rank may be one behind only because its news is a second late.
-        others_go_on = rank.since_progress_s > 5 * usual_s + STALLED_S and (lag is None or lag > 1)
+        others_go_on = rank.since_progress_s > longest_s and (lag is None or lag > 1)
         others_wait = usual_s > STALLED_S and lag is not None and lag > 0
         if others_go_on or others_wait:
             notes[rank.rank] = f"stalled for {duration(rank.since_progress_s)}"

@@ -58,6 +58,16 @@ def test_a_rank_of_a_fast_job_is_no_straggler_for_being_heard_a_second_later():
     assert outliers(Moment(0, 1000, 200, 0, ranks(4, step=800))) == {}
 
 
+@pytest.mark.parametrize("stalled_s", [6, 8, 11, 14])
+def test_whether_a_rank_is_stalled_does_not_depend_on_when_the_others_were_last_heard(stalled_s):
+    for heard_s in (0, 0.3, 1, 2):
+        states = ranks(4, step=990)
+        for state in states:
+            state.since_progress_s = stalled_s if state.rank == 1 else heard_s
+        expected = {1: f"stalled for {stalled_s} s"} if stalled_s > 10 else {}
+        assert outliers(Moment(0, 1000, 3, 0, states)) == expected
+
+
 def test_in_a_hang_the_rank_that_stopped_a_step_early_stands_out():
     states = ranks(4, step=999)
     for state in states:
