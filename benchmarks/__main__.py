@@ -1,6 +1,7 @@
 """`python -m benchmarks [NAME ...]` runs the benchmarks, and prints one table."""
 
 import importlib
+import shutil
 import sys
 
 from harness import why_no_testbed
@@ -31,6 +32,8 @@ def main(names: list[str]) -> None:
     for name in names:
         if name not in LOCAL + ON_THE_TESTBED:
             sys.exit(f"There is no benchmark {name}. {nearest(name, LOCAL + ON_THE_TESTBED)}")
+    if (not names or "staging" in names) and not why_no_testbed() and not shutil.which("rsync"):
+        sys.exit("The staging benchmark compares with rsync, which is not installed.")
     rows = [["benchmark", "case", "measured", "target"]]
     try:
         for name in names or LOCAL + ON_THE_TESTBED:
